@@ -35,6 +35,7 @@ def variant(request, monkeypatch, tmp_path):
     shell, way = request.param.split("-")
     program, *flags = SHELLS[shell]
     monkeypatch.setattr(spawn, "SHELL", (require(program), *flags))
+    monkeypatch.setattr(spawn, "_WITHIN", 0)  # A forker would count as a process left behind.
     if way != "subreaper":
         monkeypatch.setattr(spawn, "subreaper_call", lambda: None)
     script = Path(runner.PATH).read_text()

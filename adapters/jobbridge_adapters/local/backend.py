@@ -4,8 +4,10 @@ import errno
 import os
 import subprocess
 import threading
+from _thread import start_new_thread
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 from msgspec import Struct
@@ -63,7 +65,7 @@ class LocalBackend(Backend[LocalOptions], Logs, Files, Events, Inventory, Catalo
 
     def __init__(self, options: LocalOptions, host: Host) -> None:
         super().__init__(options, host)
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._spawner = spawn.Spawner()
         self._sweeps: dict[str, threading.Lock] = {}
 
     def validate(self, job: Job, target: Target) -> None:
@@ -99,7 +101,7 @@ class LocalBackend(Backend[LocalOptions], Logs, Files, Events, Inventory, Catalo
     def launch(self, launch: Launch, request: dict[str, Any]) -> Handle:
         folder = self._folder(launch.key)
         try:
-            os.mkdir(folder.path, 0o700)
+            os.mkdir(os.path.join(self.host.state_dir, launch.key), 0o700)
         except FileExistsError:
             raise OutcomeUnknown(f"{launch.key} has been launched before") from None
         except OSError as error:
@@ -128,9 +130,7 @@ class LocalBackend(Backend[LocalOptions], Logs, Files, Events, Inventory, Catalo
                 claims = claim.descriptors
                 env |= claim.env
             folder.fill(request["script"], mark, grace)
-            self._children[launch.key] = spawn.start_runner(
-                folder, arguments, request["cwd"], _environment(env), claims
-            )
+            self._spawner.start(folder, arguments, request["cwd"], _environment(env), claims)
         return Handle(launch.key, launch.key, data={"mark": mark, "grace": grace})
 
     def find(self, key: str) -> Sequence[Handle]:
@@ -147,15 +147,18 @@ class LocalBackend(Backend[LocalOptions], Logs, Files, Events, Inventory, Catalo
             return {handle.native_id: self._folder(handle.key).observe() for handle in handles}
 
     def watch(self, handle: Handle, changed: Callable[[], None]) -> None:
+        folder = self._folder(handle.key)
+
         def wait_for_end() -> None:
             # A fault here is met again, and reported, by the poll or release that follows.
             with suppress(OSError, Unreachable):
-                self._folder(handle.key).wait()
+                folder.wait()
                 self._sweep(handle)
             changed()
-            self._reap(handle.key)
+            self._spawner.reap(folder)
 
-        threading.Thread(target=wait_for_end, name=f"watch {handle.key}", daemon=True).start()
+        # Thread.start would keep the caller until a busy machine had run the thread.
+        start_new_thread(wait_for_end, ())
 
     def stop(self, handle: Handle, grace: float) -> None:
         def sweep() -> None:
@@ -173,7 +176,7 @@ class LocalBackend(Backend[LocalOptions], Logs, Files, Events, Inventory, Catalo
             if folder.alive():
                 return False
             self._sweep(handle)
-            self._reap(handle.key)
+            self._spawner.reap(folder)
             if not keep_files:
                 folder.remove()
         return True
@@ -209,8 +212,12 @@ class LocalBackend(Backend[LocalOptions], Logs, Files, Events, Inventory, Catalo
         size = {"cpus": machine.cpus(), "memory_gib": round(machine.memory() / 2**30, 1)}
         return [row | size for row in gpus.catalog(os.environ) or [{"gpu": None, "gpus": 0}]]
 
+    @cached_property
+    def _root(self) -> str:
+        return os.path.abspath(self.host.state_dir)
+
     def _folder(self, key: str) -> RunFolder:
-        return RunFolder(os.path.abspath(os.path.join(self.host.state_dir, key)))
+        return RunFolder(f"{self._root}/{key}")
 
     def _sweep(self, handle: Handle, grace: float | None = None) -> None:
         """End what a killed runner left. Sweeps take turns, or each would send its SIGTERM."""
@@ -224,10 +231,6 @@ class LocalBackend(Backend[LocalOptions], Logs, Files, Events, Inventory, Catalo
                     spawn.sweep(handle.data["mark"], seconds)
                 finally:
                     self._sweeps.pop(handle.key, None)
-
-    def _reap(self, key: str) -> None:
-        if child := self._children.pop(key, None):
-            child.wait()
 
 
 def _cwd(job: Job) -> str:

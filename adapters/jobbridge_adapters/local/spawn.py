@@ -5,47 +5,76 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from jobbridge_adapters.local.folder import RunFolder
 from jobbridge_adapters.shared import runner
 
+if TYPE_CHECKING:
+    from jobbridge_adapters.local.forker import Forker
+
 SHELL = ("/bin/sh",)
 
+# So many launches within so many seconds repay starting a forker.
+_BURST, _WITHIN = 4, 0.5
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_GET_CHILD_SUBREAPER = 37
 
 
-def start_runner(
-    folder: RunFolder,
-    arguments: Sequence[str],
-    cwd: str,
-    env: Mapping[bytes, bytes],
-    claims: Sequence[int],
-) -> subprocess.Popen[bytes]:
-    """The lock on `status` is taken before the spawn, so a job is never alive without it."""
-    with ExitStack() as stack:
+class Spawner:
+    def __init__(self) -> None:
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._latest_starts: deque[float] = deque(maxlen=_BURST)
+        self._forker: Forker | None = None
 
-        def opened(name: str, flags: int) -> int:
-            descriptor = os.open(folder.file(name), flags, 0o600)
-            stack.callback(os.close, descriptor)
-            return descriptor
+    def start(
+        self,
+        folder: RunFolder,
+        arguments: Sequence[str],
+        cwd: str,
+        env: dict[bytes, bytes],
+        claims: Sequence[int],
+    ) -> None:
+        """The lock on `status` is taken before the spawn, so a job is never alive without it."""
+        argv = [*SHELL, runner.PATH, *arguments]
+        with ExitStack() as stack:
 
-        lock = opened("status", os.O_RDWR)
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        ignored = [n for n in range(1, 32) if signal.getsignal(n) is signal.SIG_IGN]
-        return subprocess.Popen(
-            [*SHELL, runner.PATH, *arguments],
-            stdin=_bundle([lock, *claims], stack) if claims else lock,
-            stdout=opened("control", os.O_RDWR),
-            stderr=opened("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND),
-            cwd=cwd,
-            env=env,
-            start_new_session=True,
-            preexec_fn=partial(_before_exec, ignored, subreaper_call()),
-        )
+            def opened(name: str, flags: int) -> int:
+                descriptor = os.open(folder.file(name), flags, 0o600)
+                stack.callback(os.close, descriptor)
+                return descriptor
+
+            lock = opened("status", os.O_RDWR)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            standard = (
+                _bundle([lock, *claims], stack) if claims else lock,
+                opened("control", os.O_RDWR),
+                opened("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND),
+            )
+            forker = self._forker_in_a_burst()
+            if not (forker and forker.start(argv, cwd, env, standard)):
+                self._children[folder.path] = _fork_here(argv, cwd, env, standard)
+
+    def reap(self, folder: RunFolder) -> None:
+        if child := self._children.pop(folder.path, None):
+            child.wait()
+
+    def _forker_in_a_burst(self) -> "Forker | None":
+        starts = self._latest_starts
+        starts.append(time.monotonic())
+        if self._forker is None or self._forker.gone:
+            self._forker = None
+            if len(starts) == _BURST and starts[-1] - starts[0] < _WITHIN and subreaper_call():
+                from jobbridge_adapters.local.forker import Forker
+
+                with suppress(OSError, RuntimeError):
+                    self._forker = Forker()
+        return self._forker
 
 
 def sweep(mark: str, grace: float) -> None:
@@ -78,6 +107,22 @@ def subreaper_call() -> Callable[[], object] | None:
     if prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(ctypes.c_int())) != 0:
         return None
     return partial(prctl, _PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def _fork_here(
+    argv: Sequence[str], cwd: str, env: dict[bytes, bytes], standard: Sequence[int]
+) -> subprocess.Popen[bytes]:
+    ignored = [n for n in range(1, 32) if signal.getsignal(n) is signal.SIG_IGN]
+    return subprocess.Popen(
+        argv,
+        stdin=standard[0],
+        stdout=standard[1],
+        stderr=standard[2],
+        cwd=cwd,
+        env=env,
+        start_new_session=True,
+        preexec_fn=partial(_before_exec, ignored, subreaper_call()),
+    )
 
 
 def _before_exec(ignored: Sequence[int], become_subreaper: Callable[[], object] | None) -> None:

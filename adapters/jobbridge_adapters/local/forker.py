@@ -1,0 +1,70 @@
+"""Hands a burst of launches to a small process of its own, on Linux.
+
+Only a process itself can become a subreaper, so starting a runner takes a full fork. That costs
+more than all the rest of a short job, and grows with the program that holds the client.
+"""
+
+import marshal
+import os
+import socket
+import subprocess
+import sys
+import threading
+from array import array
+from collections.abc import Sequence
+from contextlib import suppress
+
+LARGEST = 100_000
+"""Bytes of a request. No exec is refused for a size below this."""
+IDLE_FOR = 0.5
+
+_PROGRAM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "forker_main.py")
+
+
+class Forker:
+    """It ends by itself, when idle or when this process has ended."""
+
+    def __init__(self) -> None:
+        self.gone = self._ready = False
+        self._user = os.geteuid()
+        self._lock = threading.Lock()
+        self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._line.setblocking(False)
+        try:
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-I", "-S", _PROGRAM, str(LARGEST), str(IDLE_FOR)],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    cwd="/",
+                    start_new_session=True,
+                )
+            threading.Thread(target=self._bury, args=[process], name="forker", daemon=True).start()
+        except BaseException:
+            self._line.close()
+            raise
+
+    def start(
+        self, argv: Sequence[str], cwd: str, env: dict[bytes, bytes], standard: Sequence[int]
+    ) -> bool:
+        """Returns at once. False means that nothing was or will be started.
+
+        The descriptors stay open on their way, and with them any lock. What may well fail is left
+        to the caller, who can then say why.
+        """
+        packet = marshal.dumps(([*map(os.fsencode, argv)], os.fsencode(cwd), env))
+        if len(packet) > LARGEST or os.geteuid() != self._user or not os.access(cwd, os.X_OK):
+            return False
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", standard))
+        with self._lock, suppress(OSError):  # It isn't ready yet, is far behind, or has retired.
+            self._ready = self._ready or bool(self._line.recv(16))
+            self._line.sendmsg([packet], [rights], socket.MSG_NOSIGNAL)
+            return True
+        return False
+
+    def _bury(self, process: subprocess.Popen[bytes]) -> None:
+        process.wait()
+        with self._lock:
+            self._line.close()
+            self.gone = True
