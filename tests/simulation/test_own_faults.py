@@ -6,6 +6,7 @@ import pytest
 
 from jobbridge.supervisor.runtime import ThreadRuntime
 from jobbridge.supervisor.steps import Steps
+from jobbridge.supervisor.workers import Workers
 from jobbridge.testing import eventually
 from tests.simulation.world import World
 
@@ -46,3 +47,14 @@ def test_a_call_waits_for_a_thread_to_be_had(monkeypatch):
     assert eventually(lambda: results) == [(7, None)]
     assert errors == [no_thread]
     runtime.close()
+
+
+def test_threads_are_used_again_and_a_call_that_hangs_holds_up_no_other():
+    workers, release, seen = Workers(), threading.Event(), []
+    workers.run(release.wait)
+    for count in range(1, 51):
+        workers.run(lambda: seen.append(threading.current_thread()))
+        eventually(lambda count=count: len(seen) == count)
+    release.set()
+    assert len(set(seen)) < 25
+    eventually(lambda: not any(thread.is_alive() for thread in seen))

@@ -11,6 +11,8 @@ from itertools import count
 from threading import Condition, RLock, Thread
 from typing import Any, Protocol
 
+from jobbridge.supervisor.workers import Workers
+
 NEVER = float("inf")
 THREAD_RETRY = 0.5
 
@@ -73,6 +75,7 @@ class ThreadRuntime:
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
         self.lock = RLock()
         self._on_error = on_error
+        self._workers = Workers()
         self._agenda = Agenda()
         self._agenda_changed = Condition(self.lock)
         self._alarm_thread: Thread | None = None
@@ -99,8 +102,7 @@ class ThreadRuntime:
             self.enter(lambda: done(result, error))
 
         try:
-            # A daemon, unlike a pool's worker, lets the process leave while a call hangs.
-            Thread(target=run, name="call", daemon=True).start()
+            self._workers.run(run)
         except RuntimeError as error:  # At the user's limit on processes, as on a login node.
             self._on_error(error)
             self.set_alarm(run, self.now() + THREAD_RETRY, lambda: self.in_thread(work, done))
