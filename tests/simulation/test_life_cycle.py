@@ -23,6 +23,7 @@ from jobbridge.contract import (
 )
 from jobbridge.journal.database import JournalError
 from jobbridge.journal.records import Bounds
+from jobbridge.supervisor import pace
 from tests.simulation.world import START, TARGET, World
 
 HOUR, DAY = 3600, 86400
@@ -432,3 +433,25 @@ def test_an_unknown_price_is_refused_under_a_cost_limit(world):
     assert "`price`" in world.record(refused).progress.refusal.message
     assert world.info(paid)["cost"] == pytest.approx(8, abs=0.1)
     assert world.info(unknown)["cost"] is None
+
+
+def test_a_caller_who_submits_one_by_one_waits_for_no_shared_commit():
+    with World() as world:
+        world.longest_latency = 0.001
+        accepted = set()
+        world.on_news = lambda record: record.progress.accepted and accepted.add(record.id)
+        for _ in range(10):
+            began, job = world.now, world.submit(params=FOREVER)
+            world.run(until=lambda job=job: job in accepted)
+            assert world.now - began < pace.SAVE_GAP
+
+
+def test_jobs_that_come_together_share_their_commits():
+    with World(bounds=Bounds(max_running=1)) as world:
+        saves, save = [], world.journal.save
+        world.journal.save = lambda *arguments: saves.append(save(*arguments))
+        with world.driver.one_turn():
+            jobs = [world.submit(params=FOREVER) for _ in range(16)]
+        world.run(pace.SAVE_GAP / 2)
+        assert all(world.journal.get(job).progress.accepted for job in jobs[1:])
+        assert len(saves) <= 3

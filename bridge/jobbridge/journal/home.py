@@ -15,12 +15,10 @@ class Home:
         """An owner-only folder inside the state folder, made if needed."""
         if os.path.isdir(path := os.path.join(self.root, *names)):
             return path
-        path = self.root
+        if names:
+            self.folder(*names[:-1])
         try:
             os.makedirs(path, mode=0o700, exist_ok=True)
-            for name in names:
-                path = os.path.join(path, name)
-                os.makedirs(path, mode=0o700, exist_ok=True)
         except OSError as error:
             raise BridgeError(
                 f"can't make {path}: {error.strerror}. JOBBRIDGE_HOME moves the state folder"

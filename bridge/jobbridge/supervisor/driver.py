@@ -3,7 +3,8 @@
 Every method needs the runtime's lock.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from functools import partial
 from typing import NamedTuple
@@ -68,6 +69,8 @@ class Driver:
         self._ready: dict[str, Task] = {}
         self._unsaved: dict[str, Task] = {}
         self._touched: dict[str, Task] = {}
+        self._unanswered: set[str] = set()
+        """Jobs whose callers are waiting for the id."""
         self._awaiting_save: list[tuple[Task, Saved]] = []
         self._save_at = 0.0
         self._turning = False
@@ -119,13 +122,14 @@ class Driver:
             DuplicateSweeper(task, runtime, self._advance),
             Notifier(task, self._home, runtime, self._advance),
         )
+        if not task.progress.accepted:
+            self._unanswered.add(task.id)
         driven.sweep.add(task)
         self._advance(task)
 
     def take_over(self) -> None:
         """Go on from where the journal says that the bridge got to."""
-        self._turning = True  # Nothing is launched before it is known who is still wanted.
-        try:
+        with self.one_turn():  # Nothing is launched before it is known who is still wanted.
             for record in self._journal.open_jobs(self._bridge):
                 try:
                     self.add(record)
@@ -134,8 +138,15 @@ class Driver:
                     ExceptionLog(folders, record.id).record(error)
             self.read_requests()
             self._disconnect_abandoned(list(self._ready.values()))
+
+    @contextmanager
+    def one_turn(self) -> Iterator[None]:
+        """No job moves until the block has ended, and then they move together."""
+        turning, self._turning = self._turning, True
+        try:
+            yield
         finally:
-            self._turning = False
+            self._turning = turning
         self._advance()
 
     def stop(self, job_ids: list[str], reason: Reason) -> None:
@@ -238,10 +249,15 @@ class Driver:
         """If it isn't yet, an alarm is set for when it is."""
         if not (self._awaiting_save or (self._unsaved and self._journal_works)):
             return False
-        if len(self._jobs) == 1 or not self._journal_works or self._runtime.now() >= self._save_at:
+        if not self._journal_works or self._is_lone() or self._runtime.now() >= self._save_at:
             return True
         self._runtime.set_alarm(self._save, self._save_at, self.flush)
         return False
+
+    def _is_lone(self) -> bool:
+        """Whether waiting would only hold up the one job, or a caller who submits one by one."""
+        one_by_one = len(self._unanswered) == 1 and min(self._unanswered) in self._unsaved
+        return one_by_one or len(self._jobs) == 1
 
     def _safely(self, task: Task, action: Action) -> None:
         """A fault in one job's handling must not strand it, nor the others."""
@@ -311,6 +327,8 @@ class Driver:
             if failure:
                 task.exceptions.record(failure, task.link.name)
             self._tell(News.CHANGED, task)
+            if task.progress.accepted or task.progress.ending:
+                self._unanswered.discard(task.id)
             if task.id not in self._unsaved:
                 self._touched.pop(task.id, None)
                 if not task.progress.open:

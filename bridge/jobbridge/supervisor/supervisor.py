@@ -121,14 +121,15 @@ class Supervisor:
                         outcomes.append(taken[-1][0].id)
                     except (BadJob, Rejected) as refusal:
                         outcomes.append(refusal)
-            for record, is_new in taken:
-                self._held.add(record.id)
-                if is_new:
-                    self._states[record.id] = State.WAITING
-                    self._driver.add(record)
-                    self._runtime.set_alarm(self, self._runtime.now() + pace.TICK, self._tick)
-                else:
-                    self._track(record)
+            with self._driver.one_turn():
+                for record, is_new in taken:
+                    self._held.add(record.id)
+                    if is_new:
+                        self._states[record.id] = State.WAITING
+                        self._driver.add(record)
+                        self._runtime.set_alarm(self, self._runtime.now() + pace.TICK, self._tick)
+                    else:
+                        self._track(record)
         return outcomes
 
     def attach(self, prefix: str, hold: bool = True) -> str:
