@@ -61,7 +61,10 @@ submit() { # NAME WORKDIR_ARCHIVE MARK GRACE NODES SBATCH_FLAG...
         exit 73
     fi
     jb_reply=$(call_sbatch "$@" 2>&1 </dev/null | until_it_retries)
-    jb_id=$(printf '%s\n' "$jb_reply" | sed -n 's/^\([0-9][0-9]*\)\(;.*\)\{0,1\}$/\1/p')
+    jb_id=${jb_reply%%;*}
+    case $jb_id in *[!0-9]*) # There are warnings around it, or no id.
+        jb_id=$(printf '%s\n' "$jb_reply" | sed -n 's/^\([0-9][0-9]*\)\(;.*\)\{0,1\}$/\1/p')
+    esac
     if [ -n "$jb_id" ]; then
         echo "submitted $jb_id" >>id
         echo "submitted $jb_id"

@@ -3,19 +3,15 @@
 import io
 import os
 import selectors
-import shutil
 import signal
 import subprocess
-import threading
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import IO
 
 from jobbridge.contract import OutcomeUnknown, Unreachable
-from jobbridge_adapters.shared.ssh.framing import one_line
 from jobbridge_adapters.shared.transfer import Result
 
-# The script may hold secrets, so it comes on standard input and not on the command line.
-_BOOT = 'LC_ALL=C IFS= read -r jb_script && cd && eval "$jb_script"'
+_BLOCK = 1 << 16
 
 
 class LocalShell:
@@ -26,53 +22,74 @@ class LocalShell:
         stdout: IO[bytes] | None = None,
         timeout: float = 60.0,
     ) -> Result:
-        line = (one_line(script) + "\n").encode(errors="surrogateescape")
+        if "\0" in script:
+            raise ValueError("a shell can't take a NUL character")
+        # In braces, so that a script that is cut short isn't run at all.
+        program = f"{{ cd || exit\n{script}\n}}\n".encode(errors="surrogateescape")
         source = io.BytesIO(stdin) if isinstance(stdin, bytes) else stdin
         out, err = io.BytesIO(), io.BytesIO()
-        with _start() as process:
-            feeder = threading.Thread(target=_feed, args=(process, line, source), daemon=True)
-            feeder.start()
+        with ExitStack() as stack:
+            process, inlet = _start(stack)
+            assert process.stdin and process.stdout and process.stderr
             try:
-                _drain(process, stdout or out, err, timeout)
+                _exchange(
+                    {inlet: io.BytesIO(program), process.stdin: source},
+                    {process.stdout: stdout or out, process.stderr: err},
+                    timeout,
+                )
                 process.wait(timeout)
             except BaseException as error:
                 os.killpg(process.pid, signal.SIGKILL)
                 if isinstance(error, subprocess.TimeoutExpired):
                     raise OutcomeUnknown(f"a command gave no answer for {timeout:g} s") from None
                 raise
-            finally:
-                feeder.join(timeout)
         return Result(process.returncode, out.getvalue(), err.getvalue())
 
 
-def _start() -> subprocess.Popen[bytes]:
+def _start(stack: ExitStack) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
+    """The shell, and a pipe for its script, which may hold secrets and so is no argument."""
     pipe = subprocess.PIPE
     try:
-        # In its own session, so that a Ctrl-C can't cut a submission in two.
-        return subprocess.Popen(
-            ["/bin/sh", "-c", _BOOT], stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
-        )
+        outlet, inlet = os.pipe()
+        script = stack.enter_context(io.FileIO(inlet, "wb"))
+        with io.FileIO(outlet):
+            process = subprocess.Popen(
+                ["/bin/sh", f"/dev/fd/{outlet}"],
+                bufsize=0,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                pass_fds=[outlet],
+                start_new_session=True,  # So that a Ctrl-C can't cut a submission in two.
+            )
     except OSError as error:
         raise Unreachable(f"sh can't be started: {error}") from error
+    return stack.enter_context(process), script
 
 
-def _feed(process: subprocess.Popen[bytes], line: bytes, source: IO[bytes]) -> None:
-    assert process.stdin is not None
-    with suppress(BrokenPipeError), process.stdin as pipe:
-        pipe.write(line)
-        shutil.copyfileobj(source, pipe)
-
-
-def _drain(process: subprocess.Popen[bytes], out: IO[bytes], err: IO[bytes], limit: float) -> None:
-    assert process.stdout is not None and process.stderr is not None
-    with selectors.DefaultSelector() as selector:
-        selector.register(process.stdout, selectors.EVENT_READ, out)
-        selector.register(process.stderr, selectors.EVENT_READ, err)
+def _exchange(
+    sources: dict[IO[bytes], IO[bytes]], sinks: dict[IO[bytes], IO[bytes]], limit: float
+) -> None:
+    """Feed pipes from their sources and drain pipes into their sinks, until those have ended."""
+    unsent = dict.fromkeys(sources, b"")
+    with selectors.PollSelector() as selector:
+        for pipe in sources:
+            os.set_blocking(pipe.fileno(), False)
+            selector.register(pipe, selectors.EVENT_WRITE, pipe)
+        for pipe in sinks:
+            selector.register(pipe, selectors.EVENT_READ, pipe)
         while selector.get_map():
             if not (ready := selector.select(limit)):
                 raise subprocess.TimeoutExpired("sh", limit)
             for key, _ in ready:
-                if data := os.read(key.fd, 1 << 16):
-                    key.data.write(data)
+                if (pipe := key.data) in sinks:
+                    sinks[pipe].write(data := os.read(key.fd, _BLOCK))
                 else:
-                    selector.unregister(key.fileobj)
+                    data = unsent[pipe] or sources[pipe].read(_BLOCK)
+                    try:
+                        unsent[pipe] = data[os.write(key.fd, data) :]
+                    except BrokenPipeError:
+                        data = b""
+                if not data:
+                    selector.unregister(pipe)
+                    pipe.close()
