@@ -226,19 +226,39 @@ def test_gc_releases_our_orphan_and_touches_no_other_pod(bridges, runpod):
 
 
 @pytest.mark.xdist_group("s3")
-def test_gc_removes_old_staged_objects_and_no_others(bridges, runpod, s3):
+def test_gc_removes_our_old_staged_objects_and_only_lists_others(bridges, runpod, s3):
     bridges.env |= s3.env
-    bridges.config.write_text(json.dumps({"targets": {"pods": runpod.target(staging=s3.url)}}))
-    for name in ("jobbridge/artifacts/jb-old-1.tar.gz", "jobbridge/notes.txt"):
-        s3.store.put(name, b"x")
+    bridges.write("code/blob", os.urandom(100_000))
+    job = bridges.job("true", workdir="code", targets=[runpod.target(staging=s3.url)])
+    assert bridges.cli("run", job, "--wait").returncode == 0
+    ours = set(s3.objects())
+    assert sorted(name.split("/")[1] for name in ours) == ["artifacts", "workdirs"]
+    unmarked, marked = (f"jobbridge/workdirs/{digit * 64}.tar.gz" for digit in "01")
+    theirs = {"jobbridge/artifacts/jb-theirs-1.tar.gz", unmarked, marked}
+    for name in (*theirs, "jobbridge/notes.txt"):
+        mark = {"jobbridge-key": "jb-theirs-1"} if name == marked else {}
+        s3.store.put(name, b"x", attributes=mark)
     assert json.loads(bridges.cli("gc", "--yes", "--json").stdout) == []
 
     bridges.program = [sys.executable, "-c", IN_THREE_WEEKS]
-    (listed,) = json.loads(bridges.cli("gc", "--json").stdout)
-    assert listed["native_id"] == f"{s3.url}/jobbridge/artifacts/jb-old-1.tar.gz"
-    assert len(s3.objects()) == 2
+    listed = json.loads(bridges.cli("gc", "--json").stdout)
+    assert {row["native_id"]: row["ours"] for row in listed} == {
+        f"{s3.url}/{name}": name in ours for name in ours | theirs
+    }
+    assert len(s3.objects()) == 6
     assert bridges.cli("gc", "--yes").returncode == 0
-    assert list(s3.objects()) == ["jobbridge/notes.txt"]
+    assert set(s3.objects()) == {*theirs, "jobbridge/notes.txt"}
+
+
+@pytest.mark.xdist_group("s3")
+def test_gc_spares_what_was_staged_for_a_job_that_goes_on(bridges, runpod, s3):
+    bridges.env |= s3.env
+    bridges.write("code/blob", os.urandom(100_000))
+    target = runpod.target(staging=s3.url)
+    bridges.run(bridges.job("echo up; sleep 600", workdir="code", targets=[target])).await_log("up")
+    bridges.program = [sys.executable, "-c", IN_THREE_WEEKS]
+    assert json.loads(bridges.cli("gc", "--yes", "--json").stdout) == []
+    assert len(s3.objects()) == 1
 
 
 class Terminal:

@@ -19,7 +19,8 @@ from tests.engines.s3 import s3, s3_service  # noqa: F401
 from tests.shared.launches import StubHost, until, write_files
 
 pytestmark = pytest.mark.xdist_group("s3")
-ARTIFACTS = staging.artifacts_name("jb-job-1")
+KEY = "jb-job-1"
+ARTIFACTS = staging.artifacts_name(KEY)
 
 
 @pytest.fixture
@@ -63,7 +64,7 @@ def days_pass(monkeypatch):
 
 def test_each_content_goes_up_once_however_many_trials_ask(service, host, uploads, tmp_path):
     def trial(path):
-        return Staging(service.url, host).put_workdir(Workdir(path))
+        return Staging(service.url, host).put_workdir(Workdir(path), KEY)
 
     code = write_files(tmp_path / "code", {"train.py": "1"})
     with ThreadPoolExecutor(8) as pool:
@@ -77,28 +78,47 @@ def test_each_content_goes_up_once_however_many_trials_ask(service, host, upload
 def test_unchanged_files_are_not_read_again_but_an_edit_is_seen(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(workdir, "_SETTLING_NS", 0)
     code = write_files(tmp_path / "code", {"train.py": "1"})
-    name = bucket.put_workdir(Workdir(code))
+    name = bucket.put_workdir(Workdir(code), KEY)
     unread = Workdir(code)
     unread.pack = None
-    assert bucket.put_workdir(unread) == name
+    assert bucket.put_workdir(unread, KEY) == name
     write_files(tmp_path / "code", {"train.py": "22"})
-    assert bucket.put_workdir(Workdir(code)) != name
+    assert bucket.put_workdir(Workdir(code), KEY) != name
 
 
 def test_a_workdir_that_is_gone_or_old_goes_up_again(bucket, service, uploads, days_pass, tmp_path):
     code = Workdir(write_files(tmp_path / "code", {"train.py": "1"}))
-    service.store.delete(f"jobbridge/{bucket.put_workdir(code)}")
-    bucket.put_workdir(code)
+    service.store.delete(f"jobbridge/{bucket.put_workdir(code, KEY)}")
+    bucket.put_workdir(code, KEY)
     assert len(uploads) == 2
     days_pass(8)
-    bucket.put_workdir(code)
+    bucket.put_workdir(code, KEY)
     assert len(uploads) == 3
 
 
 def test_a_workdir_of_several_parts_arrives_whole(bucket, tmp_path):
     code = Workdir(write_files(tmp_path / "code", {"data": os.urandom(11 * 2**20)}))
-    link = bucket.link("GET", bucket.put_workdir(code), 600)
+    link = bucket.link("GET", bucket.put_workdir(code, KEY), 600)
     assert requests.get(link, timeout=60).content == code.pack_within(2**30)
+
+
+@pytest.mark.parametrize("size", [1, 11 * 2**20], ids=["one part", "several"])
+def test_a_workdir_is_of_the_launch_that_last_uploaded_it(
+    bucket, service, days_pass, tmp_path, size
+):
+    code = Workdir(write_files(tmp_path / "code", {"data": os.urandom(size)}))
+    url = f"{service.url}/jobbridge/{bucket.put_workdir(code, KEY)}"
+    bucket.put_workdir(code, "jb-reuses-1")
+    assert bucket.key_of(url) == KEY
+    days_pass(8)
+    bucket.put_workdir(code, "jb-renews-1")
+    assert bucket.key_of(url) == "jb-renews-1"
+
+
+def test_a_write_check_that_stays_behind_is_traced(bucket, service, monkeypatch):
+    monkeypatch.setattr("obstore.store.S3Store.delete", lambda store, path: None)
+    bucket.prove_writable(KEY)
+    assert [bucket.key_of(f"{service.url}/{name}") for name in service.objects()] == [KEY]
 
 
 def test_a_link_does_one_thing_for_a_time_and_holds_no_key(service, host):
@@ -135,7 +155,7 @@ def test_only_our_old_objects_are_stale(bucket, service, days_pass):
 def test_a_wrong_key_and_a_silent_service_are_told_apart(service, host, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
     with pytest.raises(AuthError, match=service.url):
-        Staging(service.url, host).prove_writable()
+        Staging(service.url, host).prove_writable(KEY)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
@@ -158,7 +178,7 @@ def test_keys_may_come_from_a_profile(service, host, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
     # Were the profile not read, no fallback would leave this machine.
     monkeypatch.setenv("AWS_METADATA_ENDPOINT", env["AWS_ENDPOINT_URL"])
-    Staging(service.url, host).prove_writable()
+    Staging(service.url, host).prove_writable(KEY)
     assert env["AWS_SECRET_ACCESS_KEY"] in host.hidden
     assert service.objects() == {}
 

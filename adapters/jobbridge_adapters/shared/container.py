@@ -88,7 +88,7 @@ class ContainerBackend(Backend[OptionsT], Files, Storage):
                 "to an s3://, gs:// or oss:// URL"
             )
         elif job.workdir is not None:
-            self._pack(job.workdir, None)
+            self._pack(job.workdir)
 
     def prepare(self, launch: Launch) -> dict[str, Any]:
         snapshot, url = self._snapshot(launch), launch.target.staging
@@ -96,7 +96,7 @@ class ContainerBackend(Backend[OptionsT], Files, Storage):
         if url is not None:
             bucket, seconds = self._bucket(url), _link_lifetime(launch)
             if url not in self._writable:
-                bucket.prove_writable()
+                bucket.prove_writable(launch.key)
                 self._writable.add(url)
             name = staging.artifacts_name(launch.key)
             links["JOBBRIDGE_ARTIFACTS_LINK"] = bucket.link("PUT", name, seconds)
@@ -158,6 +158,9 @@ class ContainerBackend(Backend[OptionsT], Files, Storage):
     def stale_objects(self, target: Target) -> Sequence[str]:
         return self._bucket(target.staging).stale_urls() if target.staging else ()
 
+    def object_key(self, target: Target, url: str) -> str | None:
+        return self._bucket(target.staging).key_of(url) if target.staging else None
+
     def remove_objects(self, target: Target, urls: Sequence[str]) -> None:
         if target.staging:
             self._bucket(target.staging).remove(urls)
@@ -176,7 +179,7 @@ class ContainerBackend(Backend[OptionsT], Files, Storage):
         if snapshot and snapshot.staged and url and time.time() - snapshot.checked_at > _HOUR:
             still_there = self._bucket(url).is_reusable(snapshot.staged)
             snapshot = _Snapshot(None, snapshot.staged, time.time()) if still_there else None
-        snapshot = snapshot or self._pack(path, url)
+        snapshot = snapshot or self._pack(path, url, launch.key)
         with self._files_lock:
             self._snapshots.pop((launch.job_id, url), None)
             self._snapshots[launch.job_id, url] = snapshot
@@ -184,7 +187,7 @@ class ContainerBackend(Backend[OptionsT], Files, Storage):
                 del self._snapshots[next(iter(self._snapshots))]
         return snapshot
 
-    def _pack(self, path: str, url: str | None) -> _Snapshot:
+    def _pack(self, path: str, url: str | None = None, key: str = "") -> _Snapshot:
         from jobbridge_adapters.shared.workdir import Workdir
 
         workdir = Workdir(path)
@@ -192,7 +195,7 @@ class ContainerBackend(Backend[OptionsT], Files, Storage):
             return _Snapshot(inline)
         if url is None:
             raise workdir.too_big(self.inline_limit)
-        return _Snapshot(None, self._bucket(url).put_workdir(workdir), time.time())
+        return _Snapshot(None, self._bucket(url).put_workdir(workdir, key), time.time())
 
     def _placeholders(self, launch: Launch) -> dict[str, Any]:
         """Stands in for `prepare` when the request is only shown."""

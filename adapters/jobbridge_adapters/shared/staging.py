@@ -31,7 +31,11 @@ _REUSED_FOR = 7 * DAY
 _STALE_AFTER = _REUSED_FOR + LONGEST_LINK + DAY
 _URL = re.compile(r"(s3|gs|oss)://([a-z0-9][a-z0-9._-]*)(?:/([^?#\x00-\x1f\x7f]*))?")
 _WRONG_PLACE = r"400 Bad Request|404 Not Found|redirect without LOCATION"
-_OURS = re.compile(r"(workdirs/[0-9a-f]{64}|artifacts/jb-[a-z0-9-]+)\.tar\.gz")
+_KEY = r"jb-[a-z0-9-]+"
+_OURS = re.compile(rf"(?:workdirs/[0-9a-f]{{64}}|artifacts/({_KEY}))\.tar\.gz")
+_WRITE_CHECK = "jb-write-check-"
+_MARK = "jobbridge-key"
+"""A workdir is named by its content, so its metadata says which launch uploaded it."""
 
 
 def check_url(url: str) -> None:
@@ -59,7 +63,7 @@ class Staging:
         with self._sorting_errors():
             self._store = open_store(scheme, bucket, host)
 
-    def put_workdir(self, workdir: "Workdir") -> str:
+    def put_workdir(self, workdir: "Workdir", key: str) -> str:
         """Upload the workdir, unless this content is there already, and return its name.
 
         A sweep's trials take turns here, and a note of the last upload spares all but the first
@@ -74,7 +78,9 @@ class Staging:
                 if not self.is_reusable(name):
                     archive.seek(0)
                     with self._sorting_errors():
-                        self._store.put(self._folder + name, archive, max_concurrency=4)
+                        self._store.put(
+                            self._folder + name, archive, attributes={_MARK: key}, max_concurrency=4
+                        )
             note.truncate(0)
             note.write(f"{fingerprint} {name}")
             return name
@@ -84,11 +90,11 @@ class Staging:
         age = self._age(name)
         return age is not None and age < _REUSED_FOR
 
-    def prove_writable(self) -> None:
+    def prove_writable(self, key: str) -> None:
         """Signing asks nobody, so a wrong key or bucket would show only once the job had run."""
-        path = self._folder + artifacts_name(f"jb-write-check-{os.urandom(8).hex()}")
+        path = self._folder + artifacts_name(f"{_WRITE_CHECK}{os.urandom(8).hex()}")
         with self._sorting_errors():
-            self._store.put(path, b"")
+            self._store.put(path, b"", attributes={_MARK: key})
         # A key that may not delete is good enough.
         with suppress(BridgeError), self._sorting_errors():
             self._store.delete(path)
@@ -123,6 +129,19 @@ class Staging:
                 if _OURS.fullmatch(name := found["path"].removeprefix(self._folder))
                 and time.time() - found["last_modified"].timestamp() > _STALE_AFTER
             ]
+
+    def key_of(self, url: str) -> str | None:
+        """The launch for which the object was last written."""
+        name = url.removeprefix(self._url)
+        named = found[1] if (found := _OURS.fullmatch(name)) else None
+        if named and not re.fullmatch(f"{_WRITE_CHECK}[0-9a-f]+", named):
+            return named
+        with self._sorting_errors():
+            try:
+                marks = self._store.get(self._folder + name, options={"head": True}).attributes
+            except FileNotFoundError:
+                return None
+        return marks[_MARK] if re.fullmatch(_KEY, marks.get(_MARK, "")) else None
 
     def remove(self, urls: Sequence[str]) -> None:
         for name in (url.removeprefix(self._url) for url in urls):

@@ -167,6 +167,11 @@ class Storage(ABC):
     def remove_objects(self, target: Target, urls: Sequence[str]) -> None:
         """Delete objects that `stale_objects` named."""
 
+    def object_key(self, target: Target, url: str) -> str | None:
+        """The key of the launch for which a stale object was written. `gc` deletes only what it
+        can trace to a job of its own, so an object with None is only listed."""
+        return None
+
 
 class ClusterBackend(Backend[OptionsT], Inventory):
     """A backend whose one job is a cluster itself, so that a cluster has the life cycle of any

@@ -31,6 +31,7 @@ from jobbridge.supervisor.takeover import revive
 
 TARGET_MEMORY = 90 * 24 * 3600.0
 """How long after its last job a target is still searched."""
+_NOT_OURS = "it was made from another state folder"
 
 
 class Leftover(NamedTuple):
@@ -81,10 +82,8 @@ class Leftovers:
             handle = resource.handle
             record = self._journal.get(job_id_in(handle.key))
             release = partial(_release, backend, handle)
-            ours = record is not None or os.path.isdir(self._home.job_dir(job_id_in(handle.key)))
-            if not ours and not backend.traits.on_this_machine:
-                why = "it was made from another state folder"
-                yield Leftover(None, target.backend, handle.native_id, why, None)
+            if not self._is_ours(handle.key, record) and not backend.traits.on_this_machine:
+                yield Leftover(None, target.backend, handle.native_id, _NOT_OURS, None)
             elif record is None or not record.progress.open:
                 placed = record.progress.placement if record else None
                 kept = placed is not None and placed.keep_files and placed.key == handle.key
@@ -94,12 +93,27 @@ class Leftovers:
                     job_id_in(handle.key), target.backend, handle.native_id, why, release
                 )
         if isinstance(backend, Storage) and target.staging:
-            for url in backend.stale_objects(target):
-                remove = partial(backend.remove_objects, target, [url])
-                yield Leftover(None, target.backend, url, "no job can still need it", remove)
+            yield from self._objects(target, backend)
 
     def tidy(self) -> None:
         self._presence.remove_abandoned(set(self._journal.busy_bridges()))
+
+    def _is_ours(self, key: str, record: Record | None) -> bool:
+        """A job's folder outlasts a journal that was lost."""
+        job_id = job_id_in(key)
+        return record is not None or (bool(job_id) and os.path.isdir(self._home.job_dir(job_id)))
+
+    def _objects(self, target: Target, backend: Storage) -> Iterator[Leftover]:
+        for url in backend.stale_objects(target):
+            key = backend.object_key(target, url)
+            record = self._journal.get(job_id_in(key)) if key else None
+            if not key or not self._is_ours(key, record):
+                why = _NOT_OURS if key else "nothing says which state folder made it"
+                yield Leftover(None, target.backend, url, why, None)
+            elif record is None or not record.progress.open:
+                why = "no job can still need it"
+                remove = partial(backend.remove_objects, target, [url])
+                yield Leftover(job_id_in(key), target.backend, url, why, remove)
 
     def _clusters(self, target: Target, backend: ClusterBackend[Any]) -> Iterator[Leftover]:
         """All are listed, since none expires. Only one that was meant to be gone is released."""
