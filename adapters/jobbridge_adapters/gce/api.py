@@ -116,6 +116,14 @@ class Zone:
     def lift_protection(self, vm: Vm) -> Operation:
         return self._change("POST", f"{vm.name}/setDeletionProtection", deletionProtection="false")
 
+    def lift_deadline(self, vm: Vm) -> Operation:
+        """Only of a VM that is stopped."""
+        dropped = {"maxRunDuration", "onInstanceStopAction"}
+        if not vm.is_spot:
+            dropped.add("instanceTerminationAction")
+        body = {name: value for name, value in vm.scheduling.items() if name not in dropped}
+        return self._change("POST", f"{vm.name}/setScheduling", body)
+
     def stop(self, vm: Vm) -> Operation:
         query = {"discardLocalSsd": "true"} if vm.local_ssds else {}
         return self._change("POST", f"{vm.name}/stop", None, **query)

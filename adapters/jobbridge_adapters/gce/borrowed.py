@@ -1,4 +1,4 @@
-"""An existing VM, of which nothing is changed but one line of its `ssh-keys`."""
+"""An existing VM. Unless jobbridge made it, nothing is changed but one line of its `ssh-keys`."""
 
 import time
 from contextlib import suppress
@@ -20,7 +20,7 @@ from jobbridge.contract import (
     Unfit,
     Unreachable,
 )
-from jobbridge_adapters.gce import errors, handles, keys
+from jobbridge_adapters.gce import adoption, errors, handles, keys
 from jobbridge_adapters.gce.api import Zone
 from jobbridge_adapters.gce.replies import Vm, last_part
 from jobbridge_adapters.gce.state import State
@@ -69,6 +69,7 @@ class Borrowed(Supply):
 
     def arrival(self, state: State, lookup: Lookup) -> Observation | None:
         vm = lookup(self._name)
+        state.nodes[0].kept_from = adoption.kept_from(vm) if vm else None
         try:
             if vm is None or vm.is_off or self._has_key(state, vm):
                 return None
@@ -106,6 +107,7 @@ class Borrowed(Supply):
     def _usable(self, vm: Vm | None) -> Vm:
         if vm is None:
             raise Rejected(f"instance: there is no VM {self._name} in {self.options.zones[0]}")
+        adoption.refuse_old_deadline(self.api.zone(self.options.zones[0]), vm)
         if vm.is_off:
             raise Rejected(f"instance: {vm.name} is {vm.status}, and jobbridge doesn't start it")
         if not vm.is_running:
@@ -137,7 +139,7 @@ class Borrowed(Supply):
         node.asked_at = time.time()
         self.store.note(state)
         try:
-            values = keys.added(vm.metadata.values, key, state.public_key, KEY_LIFETIME)
+            values = keys.added(adoption.metadata(vm), key, state.public_key, KEY_LIFETIME)
             node.operation = zone.set_metadata(vm, values).name
         except Unreachable:
             raise

@@ -1,6 +1,5 @@
 """VMs that are made for one launch, and deleted at its release."""
 
-import re
 import time
 import uuid
 from collections import defaultdict
@@ -8,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from jobbridge.contract import (
+    AuthError,
     BridgeError,
     Candidate,
     Handle,
@@ -22,7 +22,7 @@ from jobbridge.contract import (
     Resources,
     Unreachable,
 )
-from jobbridge_adapters.gce import errors, handles, keys, request, shapes
+from jobbridge_adapters.gce import adoption, errors, handles, keys, request, shapes
 from jobbridge_adapters.gce.api import Zone, metadata_items
 from jobbridge_adapters.gce.replies import Operation, Vm, last_part
 from jobbridge_adapters.gce.state import Node, State
@@ -115,7 +115,8 @@ class Rented(Supply):
     def inventory(self) -> list[Resource]:
         launches = defaultdict(list)
         for vm in self.api.our_vms():
-            if (key := vm.labels.get(labels.KEY)) and _is_of(key, vm):
+            key = vm.labels.get(labels.KEY)
+            if key and adoption.is_of(key, vm) and not adoption.is_in_other_use(key, vm):
                 launches[key, last_part(vm.zone)].append(vm)
         return [
             Resource(
@@ -157,7 +158,11 @@ class Rented(Supply):
                 return False
             node.made = True
         vm = zone.vm(node.name)
-        if vm is None or (keep and vm.is_off):
+        if vm is not None and keep and vm.is_off and vm.has_deadline:
+            # It would strike again after the next start. If it stays, `instance` says so.
+            with suppress(AuthError, Rejected):
+                zone.lift_deadline(vm)
+        if vm is None or (keep and vm.is_off) or adoption.is_adopted(vm):
             self.unfollow(key, node.name)
             return True
         with suppress(Missing):
@@ -178,11 +183,6 @@ class Rented(Supply):
                     self.switch_off(zone, key, vm)
             raise Unreachable(f"{vm.name} is not deleted: {refusal}") from None
         self.follow(key, vm.name, operation.name)
-
-
-def _is_of(key: str, vm: Vm) -> bool:
-    """By its name, which can't be edited. A label can be removed, or copied to a similar VM."""
-    return re.fullmatch(rf"{re.escape(key)}(-n[0-9]+)?", vm.name) is not None
 
 
 def _insertion(zone: Zone, node: Node) -> Operation | None:

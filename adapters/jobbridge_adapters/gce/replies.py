@@ -1,7 +1,7 @@
 """What jobbridge reads of Compute Engine's replies."""
 
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
@@ -90,6 +90,9 @@ class Vm(Reply, frozen=True):
     zone: str = ""
     machine_type: str = ""
     creation_timestamp: str = ""
+    last_stop_timestamp: str = ""
+    scheduling: dict[str, Any] = {}
+    """Whole, since it can only be set whole."""
     deletion_protection: bool = False
     labels: dict[str, str] = {}
     metadata: Metadata = field(default_factory=Metadata)
@@ -105,6 +108,14 @@ class Vm(Reply, frozen=True):
     def is_off(self) -> bool:
         """Only its disks are billed."""
         return self.status in ("TERMINATED", "STOPPED", "SUSPENDED")
+
+    @property
+    def is_spot(self) -> bool:
+        return self.scheduling.get("provisioningModel") == "SPOT"
+
+    @property
+    def has_deadline(self) -> bool:
+        return bool(self.scheduling.get("maxRunDuration"))
 
     @property
     def local_ssds(self) -> int:

@@ -20,7 +20,7 @@ from jobbridge.contract import (
     Rejected,
     Unreachable,
 )
-from jobbridge_adapters.gce import errors, guest
+from jobbridge_adapters.gce import errors, guest, watchdog
 from jobbridge_adapters.gce.crew import Crew, all_of
 from jobbridge_adapters.gce.state import Node
 from jobbridge_adapters.shared.ssh import host_jobs
@@ -100,6 +100,10 @@ class Starter:
             return
         home = self._log_in(node)
         host, job = self._crew.host(node), self._state.job
+        if node.kept_from:
+            result = host.connection.run(watchdog.call_off(node.kept_from))
+            if result.status:
+                raise Rejected(f"{node.name} can't be kept from stopping: {result.complaint}")
         for step in guest.steps(self._crew.options, self._state, node) if self._owns_vms else ():
             self.doing = step.doing
             step.run(host.connection)

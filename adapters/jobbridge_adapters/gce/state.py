@@ -29,6 +29,8 @@ class Node(Struct):
     local_ssds: int = 0
     host_keys: tuple[str, ...] = ()
     """Fixed at the first login, since any process on the VM can rewrite the published ones."""
+    kept_from: str | None = None
+    """For an existing VM that jobbridge once made: the key of that launch."""
     ending: Observation | None = None
     down: str | None = None
     """`stopped` or `deleted`, once the VM is."""

@@ -2,12 +2,18 @@
 has ended the job and the timer that would have followed it."""
 
 import math
+import re
 
 from jobbridge_adapters.gce import farewell
 from jobbridge_adapters.shared.runner import quote
+from jobbridge_adapters.shared.ssh.host_jobs import DEFAULT_ROOT
 
 _LONGEST_SLEEP = 2**31 - 1
 _PROJECTS_SCRIPT = f"{farewell.METADATA_SERVER}/project/attributes/startup-script"
+_LOOP = re.compile(
+    r"(?ms)\A#!/bin/sh\nwhile sleep \d+; do\njb_root=.*?^done </dev/null >/dev/null 2>&1 &\n"
+)
+_CALLED_OFF = "adopted"
 
 
 def script(key: str, start_time: float, linger: float, users_script: str | None) -> str:
@@ -17,10 +23,11 @@ def script(key: str, start_time: float, linger: float, users_script: str | None)
         # The guest agent waits for whatever holds the script's output open.
         f"while sleep {_seconds(start_time + linger)}; do",
         *farewell.look(key),
+        f'jb_off() {{ [ -e "$jb_root/{_CALLED_OFF}" ] || poweroff; }}',
         "case $jb_seen in",
         # A workdir may be on its way in.
-        f'{quote(key + "|gone")}*) find "$jb_root" -type f -mmin -5 | grep -q . || poweroff ;;',
-        f"{quote(key + '|dead')}*) sleep {_seconds(linger)} && poweroff ;;",
+        f'{quote(key + "|gone")}*) find "$jb_root" -type f -mmin -5 | grep -q . || jb_off ;;',
+        f"{quote(key + '|dead')}*) sleep {_seconds(linger)} && jb_off ;;",
         "esac",
         "done </dev/null >/dev/null 2>&1 &",
         'jb_file=$(mktemp) && chmod 700 "$jb_file" || exit',
@@ -33,6 +40,21 @@ def script(key: str, start_time: float, linger: float, users_script: str | None)
         end = f"END-{key}"  # Quoting it instead could take it past Google's limit on a value.
         lines += [f'cat >"$jb_file" <<{quote(end)}', users_script.removesuffix("\n"), end]
     return "\n".join([*lines, '/bin/bash -c "$jb_file"', ""])
+
+
+def removed_from(startup_script: str) -> str:
+    """What is left still runs the user's script, or the project's."""
+    return _LOOP.sub("#!/bin/sh\n", startup_script)
+
+
+def call_off(key: str) -> str:
+    """sh that keeps the watchdog of this boot from stopping the VM."""
+    # A watchdog of version 0.1.0 knows no such file, but spares a job that lives. This `pid`
+    # makes the old job look alive to a startup script, and to nothing else.
+    return (
+        f"mkdir -p {DEFAULT_ROOT}/{quote(key)} && cd {DEFAULT_ROOT} && : >{_CALLED_OFF} && "
+        f"echo self startup-script >{quote(key)}/pid"
+    )
 
 
 def _seconds(duration: float) -> int:

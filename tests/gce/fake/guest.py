@@ -86,7 +86,8 @@ class Guest:
     def start_up(self, script):
         """Its `sleep` lasts until `wake`. Like systemd, this gives it no HOME."""
         if script:
-            self.sshd.run(f'unset HOME; PATH="$GUEST/clock:$PATH"\n{script}')
+            self.write("startup-script", script)
+            self.sshd.run('unset HOME; PATH="$GUEST/clock:$PATH" /bin/sh "$GUEST/startup-script"')
 
     def wake(self):
         """End the startup script's sleep, and say how long it was to be."""
@@ -119,6 +120,9 @@ class Guest:
 
     def reboot(self, metadata):
         self.shut_down(metadata.get("shutdown-script"))
+        self.power_on(metadata)
+
+    def power_on(self, metadata):
         self.write("system", "running\n")
         self.start_up(metadata.get("startup-script"))
         self._away.close()

@@ -44,16 +44,29 @@ def sdk():
 
 def parse(kind, fields):
     """The SDK's message of that type, if it has just these fields, spelled as on the wire."""
-    from google.protobuf.json_format import MessageToDict, ParseError
+    from google.protobuf.json_format import ParseError
 
     kind = getattr(sdk(), kind)
     try:
         message = kind.from_json(json.dumps(fields))
     except ParseError as error:
         raise Refusal(400, "invalid", f"Invalid JSON payload received. {error}") from None
-    unknown = _paths(fields) - _paths(MessageToDict(kind.pb(message)))
+    unknown = _paths(fields) - _paths(to_json(message))
     need(not unknown, f"Unknown names: {unknown}")
     return message
+
+
+def to_json(message):
+    from google.protobuf.json_format import MessageToDict
+
+    return MessageToDict(type(message).pb(message))
+
+
+def check_set_scheduling(vm, scheduling):
+    need(vm.status == "TERMINATED", "The instance must be stopped.")
+    changed = sdk().Instance(vm.instance)
+    changed.scheduling = scheduling
+    _check_scheduling(changed, changed.machine_type.rpartition("/")[2], gpus_of(changed)[0])
 
 
 def need(condition, message):

@@ -28,6 +28,7 @@ _ROUTES = {
     "Delete": (f"DELETE {_VM}", "DeleteInstance", None),
     "Stop": (f"POST {_VM}/stop", "StopInstance", None),
     "SetMetadata": (f"POST {_VM}/setMetadata", "SetMetadataInstance", "metadataResource"),
+    "SetScheduling": (f"POST {_VM}/setScheduling", "SetSchedulingInstance", "schedulingResource"),
     "SetDeletionProtection": (
         rf"POST {_ZONE}/instances/(?P<resource>[\w-]+)/setDeletionProtection",
         "SetDeletionProtectionInstance",
@@ -220,6 +221,11 @@ class FakeGce(LoopbackServer):
     def SetDeletionProtection(self, request):
         vm, value = self._vm(request.zone, request.resource), request.deletion_protection
         return self._start(vm, "setDeletionProtection", lambda: setattr(vm, "protected", value))
+
+    def SetScheduling(self, request):
+        vm, given = self._vm(request.zone, request.instance), request.scheduling_resource
+        rules.check_set_scheduling(vm, given)
+        return self._start(vm, "setScheduling", lambda: setattr(vm.instance, "scheduling", given))
 
     def SetMetadata(self, request):
         vm, given = self._vm(request.zone, request.instance), request.metadata_resource

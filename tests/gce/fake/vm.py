@@ -25,7 +25,7 @@ class Vm:
         self.protected = instance.deletion_protection
         self.attributes = {}
         self.attribute_reads = []
-        self.created = timestamp()
+        self.created, self.stopped = timestamp(), None
         self.internal_address = new_address()
         self.external_address = (
             new_address() if instance.network_interfaces[0].access_configs else None
@@ -46,6 +46,8 @@ class Vm:
             "zone": f"{LINK}/zones/{self.zone}",
             "machineType": f"{LINK}/{self.instance.machine_type}",
             "creationTimestamp": self.created,
+            **({"lastStopTimestamp": self.stopped} if self.stopped else {}),
+            "scheduling": rules.to_json(self.instance.scheduling),
             "deletionProtection": self.protected,
             "labels": self.labels,
             "metadata": {"fingerprint": self.fingerprint, "items": items},
@@ -118,7 +120,11 @@ class Vm:
         was_running, self.status = self.status == "RUNNING", "STOPPING"
         if self.guest and was_running:
             self.guest.shut_down(self.metadata.get("shutdown-script"))
-        self.status = "TERMINATED"
+        self.status, self.stopped = "TERMINATED", timestamp()
+
+    def start(self):
+        self.guest.power_on(self.metadata)
+        self.status = "RUNNING"
 
     def delete(self):
         self.status = "STOPPING"

@@ -1,0 +1,124 @@
+"""A VM that jobbridge made, and that is then named as `instance`."""
+
+import shutil
+
+import pytest
+
+from jobbridge.contract import Phase, Rejected
+from jobbridge.testing import eventually
+from jobbridge_adapters.gce import farewell
+from tests.gce.direct import RUN_ON, Direct
+from tests.gce.fake import FORBIDDEN
+
+SAVE = 'echo weights >"$JOBBRIDGE_OUTPUT_DIR/model"'
+
+
+@pytest.fixture
+def lodger(gce, tmp_path):
+    """Runs jobs from another state folder."""
+    return Direct(gce, tmp_path / "lodger")
+
+
+def kept(live, **details):
+    job = live.launch(SAVE, **details)
+    job.output()
+    job.release(keep_files=True)
+    return job
+
+
+def first_watchdog(key):
+    """As on the VMs that version 0.1.0 made."""
+    return "\n".join(
+        [
+            "#!/bin/sh",
+            "while sleep 4200; do",
+            *farewell.look(key),
+            "case $jb_seen in",
+            f"""'{key}|gone'*) find "$jb_root" -type f -mmin -5 | grep -q . || poweroff ;;""",
+            f"'{key}|dead'*) sleep 1800 && poweroff ;;",
+            "esac",
+            "done </dev/null >/dev/null 2>&1 &",
+            "",
+        ]
+    )
+
+
+def wake_and_see_it_sleep_on(guest):
+    sleeps = len(guest.calls("sleep"))
+    guest.wake()
+    eventually(lambda: len(guest.calls("sleep")) > sleeps or guest.calls("poweroff"))
+    assert guest.calls("poweroff") == []
+
+
+@pytest.mark.parametrize("watchdog", ["asleep", "lingering", "of the first release"])
+def test_its_watchdog_no_longer_stops_it(live, lodger, watchdog):
+    old = kept(live)
+    vm = old.vm
+    if watchdog == "of the first release":
+        vm.metadata["startup-script"] = first_watchdog(old.handle.key)
+    vm.start()
+    eventually(lambda: len(vm.guest.calls("sleep")) == 2)
+    if watchdog == "lingering":
+        wake_and_see_it_sleep_on(vm.guest)
+    job = lodger.configure(instance=vm.name).running(f"cat ~/.jobbridge/*/run/output/*; {RUN_ON}")
+    for _ in range(3):
+        wake_and_see_it_sleep_on(vm.guest)
+    assert (job.see().phase, job.log()) == (Phase.RUNNING, "weights\nup\n")
+
+
+def test_later_boots_run_only_the_users_script(live, lodger):
+    vm = kept(live.configure(metadata={"startup-script": 'echo >>"$GUEST/boots"'})).vm
+    vm.start()
+    job = lodger.configure(instance=vm.name).launch()
+    job.output()
+    job.release()
+    shutil.rmtree(vm.guest.sshd.home / ".jobbridge")
+    vm.reboot()
+    assert "poweroff" not in vm.metadata["startup-script"]
+    assert (vm.guest.folder / "boots").read_text() == "\n" * 3
+
+
+@pytest.mark.parametrize("spot", [False, True])
+def test_a_vm_loses_its_deadline_when_it_is_kept(live, lodger, spot):
+    live.configure(local_ssd=True)
+    vm = kept(live, gpu="L4", run_limit=600, resources={"spot": spot}).vm
+    eventually(lambda: "max_run_duration" not in vm.instance.scheduling, 5)
+    assert vm.instance.scheduling.provisioning_model == ("SPOT" if spot else "STANDARD")
+    vm.start()
+    assert lodger.configure(instance=vm.name).launch("echo in").output() == "in\n"
+
+
+def test_a_deadline_that_was_not_lifted_is_named_before_a_job_starts(live, lodger, gce):
+    gce.fail("SetScheduling", FORBIDDEN, times=None)
+    vm = kept(live, run_limit=600).vm
+    vm.start()
+    with pytest.raises(Rejected, match=f"set-scheduling {vm.name} .*--clear-max-run-duration"):
+        lodger.configure(instance=vm.name).launch()
+    assert gce.calls["SetMetadata"] == 0
+
+
+def test_gc_leaves_it_alone_during_the_job_and_after(live, lodger, gce):
+    vm = kept(live).vm
+    [listed_before] = live.backend.inventory()
+    vm.start()
+    job = lodger.configure(instance=vm.name).running()
+    assert live.backend.inventory() == []
+    job.stop()
+    job.release()
+    assert live.backend.inventory() == []
+    assert live.backend.release(listed_before.handle, False)
+    assert (vm.status, gce.calls["Delete"]) == ("RUNNING", 0)
+
+
+def test_a_vm_that_is_still_rented_stays_its_own_jobs(live, lodger, gce):
+    owner = live.running(run_limit=600)
+    script = owner.vm.metadata["startup-script"]
+    job = lodger.configure(instance=owner.vm.name).running()
+    assert (owner.vm.metadata["startup-script"], owner.see().phase) == (script, Phase.RUNNING)
+    assert [each.native_state for each in live.backend.inventory()] == ["a key"]
+    job.stop()
+    job.release()
+    assert [each.native_state for each in live.backend.inventory()] == ["RUNNING"]
+    owner.stop()
+    owner.release()
+    assert gce.vms == {}
