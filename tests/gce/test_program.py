@@ -11,7 +11,7 @@ from jobbridge.journal.database import Journal
 from jobbridge.journal.home import Home
 from jobbridge.testing import eventually
 from tests.gce.direct import RUN_ON
-from tests.gce.fake import NO_QUOTA, NO_STOCK, OTHER_ZONE, ZONE
+from tests.gce.fake import FORBIDDEN, NO_QUOTA, NO_STOCK, OTHER_ZONE, ZONE
 from tests.gce.fake.guest import SSH_PORT
 
 EXAMPLE = Path(__file__).parents[2] / "examples/gce"
@@ -73,6 +73,40 @@ def test_a_target_that_refuses_late_is_dropped_for_the_next(sandbox, idle_gce):
     assert bridge.ask("wait") == "status:Succeeded"
     tried = [(each["dropped"], "No access." in each["message"]) for each in bridge.info()["tried"]]
     assert (tried, idle_gce.calls["Insert"]) == ([(True, True)] * 2, 1)
+
+
+@pytest.mark.parametrize("fault", ["ssh", "set-up"])
+def test_a_vm_that_cannot_be_made_ready_is_deleted_for_the_next(run, gce, fault):
+    def spoil(guest):
+        guest.shut_down() if fault == "ssh" else guest.write("fails-mount", "bad disk")
+
+    gce.on_boot = lambda vm: vm.zone == ZONE and spoil(vm.guest)
+    options = {"zone": [ZONE, OTHER_ZONE], "local_ssd": 1, "boot_timeout": 3}
+    bridge = run("echo $JOBBRIDGE_ATTEMPT", options)
+    assert bridge.ask("wait") == "status:Succeeded"
+    [tried] = bridge.info()["tried"]
+    assert ("Does the firewall" if fault == "ssh" else "bad disk") in tried["message"]
+    assert (bridge.logs(), [vm.zone for vm in gce.made], gce.vms) == (["1"], [ZONE, OTHER_ZONE], {})
+
+
+def test_a_fault_that_recurs_costs_three_vms_and_no_more(run, gce):
+    gce.on_boot = lambda vm: vm.guest.write("fails-mount", "bad disk")
+    options = {"zone": [ZONE, OTHER_ZONE], "local_ssd": True}
+    bridge = run("true", options, resources={"gpu": "L4", "gpus": "1-2"}, retries=5)
+    assert bridge.ask("wait") == "status:Failed"
+    info = bridge.info()
+    assert (info["reason"], len(gce.made), gce.vms) == ("backend_error", 3, {})
+    assert "bad disk" in info["message"]
+
+
+def test_a_fault_that_no_other_vm_would_mend_drops_the_target(sandbox, gce):
+    gce.fail("GetGuestAttributes", FORBIDDEN, times=None)
+    gce.add_vm("lab")
+    sandbox.env |= gce.env()
+    targets = [gce.target(zone=[ZONE, OTHER_ZONE]), gce.target(instance="lab"), "local"]
+    bridge = sandbox.run(sandbox.job("true", targets=targets))
+    assert bridge.ask("wait") == "status:Succeeded"
+    assert (bridge.info()["backend"], len(gce.made), gce.held()) == ("local", 1, 0)
 
 
 def test_nodes_are_had_all_or_none(run, gce):

@@ -88,7 +88,16 @@ def test_only_the_wanted_launch_is_started_and_any_process_can_do_it(live, monke
 def test_a_secret_that_is_no_longer_set_fails_the_job(live):
     job = live.launch(secrets={"NOT_IN_THE_ENVIRONMENT": "x"})
     live.configure()
-    assert job.watch().end().message == "the secret NOT_IN_THE_ENVIRONMENT is no longer set"
+    seen = job.watch().end()
+    assert seen.message == "the secret NOT_IN_THE_ENVIRONMENT is no longer set"
+    assert seen.refused is None
+
+
+def test_a_launch_whose_command_may_have_begun_is_not_made_again(live, gce):
+    gce.on_boot = lambda vm: vm.name.endswith("n1") and vm.guest.sshd.run("touch ~/.jobbridge")
+    seen = live.launch(RUN_ON, resources={"nodes": 2}).end()
+    assert "the job can't be started" in seen.message
+    assert seen.refused is None
 
 
 def test_a_start_whose_answer_is_lost_runs_the_job_once(live, gce):
@@ -128,10 +137,10 @@ def test_no_driver_is_installed_unless_it_is_needed_and_wanted(live, options):
     ("file", "text", "words"),
     [("fails-python3", "no headers", "no headers"), ("installer", "true", "status 1")],
 )
-def test_a_driver_that_cannot_be_installed_fails_the_job(live, gce, file, text, words):
+def test_a_driver_that_cannot_be_installed_drops_the_candidate(live, gce, file, text, words):
     gce.on_boot = lambda vm: vm.guest.write(file, text)
     seen = live.configure(**PLAIN_IMAGE).launch(gpu="L4").end()
-    assert seen.reason is Reason.BACKEND_ERROR
+    assert (seen.reason, seen.refused) == (Reason.BACKEND_ERROR, "candidate")
     assert seen.message == f"getting the NVIDIA driver ready failed: {words}"
 
 

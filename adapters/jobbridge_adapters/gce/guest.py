@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from jobbridge.contract import OutcomeUnknown, Rejected, Unreachable
+from jobbridge.contract import OutcomeUnknown, Unfit, Unreachable
 from jobbridge_adapters.gce.options import GceOptions
 from jobbridge_adapters.gce.state import Node, State
 from jobbridge_adapters.shared.ssh import Connection
@@ -30,7 +30,7 @@ class Step(NamedTuple):
         if result.status == _ASK_AGAIN:
             raise Unreachable(self.doing)
         if result.status:
-            raise Rejected(f"{self.doing} failed: {result.complaint}")
+            raise Unfit(f"{self.doing} failed: {result.complaint}")
 
 
 def steps(options: GceOptions, state: State, node: Node) -> Iterator[Step]:

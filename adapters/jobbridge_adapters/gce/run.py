@@ -81,7 +81,8 @@ class Run:
             if vm is None or vm.is_off:
                 return self._went_down(node, vm)
             if vm.metadata.flag("enable-oslogin"):
-                return errors.as_ending(errors.os_login(f"{vm.name} has enable-oslogin"))
+                refusal = errors.os_login(f"{vm.name} has enable-oslogin")
+                return (errors.as_ending if self.state.begun else errors.as_late_refusal)(refusal)
             self.crew.locate(node, vm)
             status = vm.status
         if self.changed is not None:

@@ -18,6 +18,7 @@ from jobbridge.contract import (
     Observation,
     Phase,
     Rejected,
+    Unfit,
     Unreachable,
 )
 from jobbridge_adapters.gce import errors, guest, watchdog
@@ -76,7 +77,7 @@ class Starter:
             self.doing = str(error)
             self._give_up_if_late(time.monotonic() - since)
         except Exception as error:
-            self._fail(errors.as_ending(error))
+            self._give_up(error)
         finally:
             self.busy = False
         if self._state.started or self._state.halted_at is not None:
@@ -93,7 +94,14 @@ class Starter:
             )
         if waited > limit:
             words = f"the VM wasn't ready within {limit:g} s: {self.doing}{advice}"
-            self._fail(errors.as_ending(Rejected(words)))
+            self._give_up(Unfit(words) if self._owns_vms else Rejected(words))
+
+    def _give_up(self, error: Exception) -> None:
+        """The hunt goes on if the fault is this place's, and the command can't have begun."""
+        if isinstance(error, AuthError | Rejected) and not self._state.begun:
+            self._fail(errors.as_late_refusal(error))
+        else:
+            self._fail(errors.as_ending(error))
 
     def _get_ready(self, node: Node) -> None:
         if node.name in self._ready:

@@ -64,6 +64,8 @@ class Hunt(Struct, omit_defaults=True):
     round: int = 1
     trying: str | None = None
     tried: dict[int, Tried] = {}
+    duds: dict[int, int] = {}
+    """By target: the launches that were billed, and then refused before their command began."""
 
 
 class Placement(Struct, omit_defaults=True):

@@ -80,5 +80,7 @@ def _move_on(
             placed.leaving_queue = False
     if ended:
         placed.ended_at = believable(seen.ended_at or now)
+        if seen.refused and placed.billed_from is not None:
+            progress.hunt.duds[placed.target] = progress.hunt.duds.get(placed.target, 0) + 1
         if not traits.bills_until_release or seen.phase is Phase.GONE:
             placed.billed_until = placed.ended_at

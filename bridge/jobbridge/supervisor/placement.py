@@ -26,6 +26,8 @@ from jobbridge.journal.records import Failure, Hunt, Tried
 from jobbridge.supervisor import pace
 
 THROTTLED_TRIES = 3
+MOST_DUDS = 3
+"""After so many machines that were paid for and of no use, the fault is taken for the target's."""
 
 
 class Slot(NamedTuple):
@@ -143,6 +145,7 @@ class Hunter:
         hunt, target = self._hunt, self.slot.target
         for_good = not isinstance(error, NoCapacity | Unreachable)
         whole_target = not isinstance(error, NoCapacity | Unfit)
+        whole_target |= for_good and hunt.duds.get(target, 0) >= MOST_DUDS
         affected = [hunt.position]
         if whole_target:
             affected = [index for index, slot in enumerate(self._slots) if slot.target == target]
