@@ -13,10 +13,8 @@ from jobbridge.contract import (
     Resources,
     Throttled,
     Unfit,
-    Unsupported,
 )
 from jobbridge_adapters.shared.google import labels, machines
-from jobbridge_adapters.shared.google.credentials import require_module
 from jobbridge_adapters.shared.google.errors import Exists, Missing, sort_reply
 
 GB = 2**30
@@ -105,8 +103,3 @@ def test_labels_that_google_would_refuse(bad):
 def test_a_reply_is_sorted_by_more_than_its_status(status, error, kind):
     body = json.dumps({"error": {"message": "No.", **error}}).encode()
     assert type(sort_reply("Google", status, body)) is kind
-
-
-def test_a_missing_library_is_named_with_its_extra():
-    with pytest.raises(Unsupported, match=r"pip install 'jobbridge\[vertex\]'"):
-        require_module("not_installed.at_all", "vertex")

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from jobbridge.contract import Host, OutcomeUnknown, Unreachable, Unsupported
+from jobbridge.contract import Host, OutcomeUnknown, Unreachable
 from jobbridge_adapters.dlc.errors import Absent
 from jobbridge_adapters.dlc.options import DlcOptions
 from jobbridge_adapters.dlc.replies import EcsSpec, JobInfo, Pod, format_time, parse_time
+from jobbridge_adapters.shared import extras
 
 if TYPE_CHECKING:
     from jobbridge_adapters.dlc.sdk import Sdk
@@ -117,9 +118,7 @@ class Api:
                 try:
                     from jobbridge_adapters.dlc.sdk import Sdk
                 except ImportError as error:
-                    raise Unsupported(
-                        f"dlc needs Alibaba's SDK ({error}): pip install 'jobbridge[dlc]'"
-                    ) from error
+                    raise extras.missing(error.name or "Alibaba's SDK", "dlc") from error
                 self._sdk = Sdk(self._options, self._host)
             return self._sdk
 

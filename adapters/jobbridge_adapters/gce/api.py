@@ -7,8 +7,9 @@ from jobbridge.contract import Host, OutcomeUnknown
 from jobbridge_adapters.gce import replies
 from jobbridge_adapters.gce.options import GceOptions, check_forms
 from jobbridge_adapters.gce.replies import AcceleratorType, Metadata, Operation, Vm
+from jobbridge_adapters.shared import extras
 from jobbridge_adapters.shared.google import labels
-from jobbridge_adapters.shared.google.credentials import Credentials, require_module
+from jobbridge_adapters.shared.google.credentials import Credentials
 from jobbridge_adapters.shared.google.errors import Missing
 from jobbridge_adapters.shared.google.rest import Rest
 
@@ -30,7 +31,7 @@ class Api:
         """Refuse, without the network, a target on which no call could work."""
         check_forms(self._options)
         for module in ("google.auth", "asyncssh"):
-            require_module(module, "gce")
+            extras.require(module, "gce")
 
     def project(self) -> str:
         self.check()

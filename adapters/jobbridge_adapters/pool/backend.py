@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 from msgspec import structs
@@ -30,7 +29,6 @@ from jobbridge.contract import (
     Resource,
     Target,
     Traits,
-    Unsupported,
 )
 from jobbridge_adapters.pool import catalog, gpu_status, labels, log, request, status
 from jobbridge_adapters.pool.choice import Wish, choose
@@ -44,7 +42,7 @@ from jobbridge_adapters.pool.placing import Placing, no_place, withdraw
 from jobbridge_adapters.pool.roll_call import Answers, RollCall
 from jobbridge_adapters.pool.survey import Surveyor
 from jobbridge_adapters.pool.upload import Upload
-from jobbridge_adapters.shared import gpu_names
+from jobbridge_adapters.shared import extras, gpu_names
 
 _IMAGE = r"\w[\w.:@-]*(/\w[\w.:@-]*)*"
 _LAST_RESORT = 4.0
@@ -76,8 +74,7 @@ class PoolBackend(Backend[PoolOptions], Logs, Files, Events, Inventory, Catalog)
         self._stop_asked_at: dict[str, float] = {}
 
     def validate(self, job: Job, target: Target) -> None:
-        if find_spec("docker") is None:
-            raise Unsupported("the pool backend needs `pip install 'jobbridge[pool]'`")
+        extras.require("docker", "pool")
         if target.image is None:
             raise BadJob("image: a job on a pool runs in a container, and needs one")
         if not re.fullmatch(_IMAGE, target.image, re.ASCII):

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from importlib.util import find_spec
 from typing import IO, TYPE_CHECKING, Literal
 
 from jobbridge.contract import (
@@ -17,8 +16,8 @@ from jobbridge.contract import (
     Host,
     Rejected,
     Unreachable,
-    Unsupported,
 )
+from jobbridge_adapters.shared import extras
 from jobbridge_adapters.shared.upload_note import last_upload
 
 if TYPE_CHECKING:
@@ -41,8 +40,7 @@ _MARK = "jobbridge-key"
 def check_url(url: str) -> None:
     """Refuse, without the network, a `staging` URL that could never work here."""
     _split(url)
-    if find_spec("obstore") is None:
-        raise Unsupported("staging needs obstore: pip install 'jobbridge[staging]'")
+    extras.require("obstore", "staging")
 
 
 def artifacts_name(key: str) -> str:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 
 from jobbridge.contract import Host, OutcomeUnknown, Unreachable
-from jobbridge_adapters.shared.google.credentials import Credentials, require_module
+from jobbridge_adapters.shared import extras
+from jobbridge_adapters.shared.google.credentials import Credentials
 from jobbridge_adapters.shared.google.errors import Missing
 from jobbridge_adapters.vertex.options import CommonOptions, check_forms
 from jobbridge_adapters.vertex.replies import CustomJob, Operation, PersistentResource
@@ -40,7 +41,7 @@ class Api:
     def check(self) -> None:
         """Refuse, without the network, a target on which no call could work."""
         check_forms(self._options)
-        require_module("google.cloud.aiplatform_v1", self._extra)
+        extras.require("google.cloud.aiplatform_v1", self._extra)
 
     def parent(self) -> str:
         self.check()

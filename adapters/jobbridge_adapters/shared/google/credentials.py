@@ -2,24 +2,13 @@
 
 import threading
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
-from jobbridge.contract import AuthError, BadJob, BridgeError, Host, Unreachable, Unsupported
+from jobbridge.contract import AuthError, BadJob, BridgeError, Host, Unreachable
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _TIMEOUT = 15.0
 _ADVICE = "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
-
-
-def require_module(module: str, extra: str) -> None:
-    """Refuse, without importing it, a backend whose library isn't installed."""
-    try:
-        found = find_spec(module)
-    except ImportError:
-        found = None
-    if found is None:
-        raise Unsupported(f"{extra} needs {module}: pip install 'jobbridge[{extra}]'")
 
 
 class Credentials:

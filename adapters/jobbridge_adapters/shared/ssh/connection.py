@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable
 from typing import IO, TYPE_CHECKING
 
-from jobbridge.contract import Unsupported
+from jobbridge_adapters.shared import extras
 from jobbridge_adapters.shared.ssh.options import Login
 from jobbridge_adapters.shared.transfer import Result
 
@@ -58,7 +58,5 @@ class Connection:
         try:
             from jobbridge_adapters.shared.ssh import pool
         except ModuleNotFoundError as error:
-            raise Unsupported(
-                f"SSH needs {error.name}: install it with `pip install 'jobbridge[ssh]'`"
-            ) from error
+            raise extras.missing(error.name or "asyncssh", "ssh") from error
         return pool.line_to(self.login)
