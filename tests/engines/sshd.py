@@ -6,7 +6,6 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import threading
 from pathlib import Path
 
 import psutil
@@ -14,6 +13,7 @@ import pytest
 
 from jobbridge.testing import eventually
 from jobbridge_adapters.shared.ssh import Login
+from tests.engines.relay import Relay
 
 
 def new_key(path, passphrase=""):
@@ -64,9 +64,10 @@ class Sshd:
         self.authorized_keys = self.folder / "authorized_keys"
         self.authorized_keys.write_text(new_key(self.identity_file) + "\n")
         self.host_key = new_key(self.folder / "host_key")
-        self._relay = _Relay(address, port)
+        self._relay = _TrappedRelay(address=address, port=port)
         self.port = self._relay.port
-        self.direct_port = self._relay.upstream = _free_port(address)
+        self.direct_port = _free_port(address)
+        self._relay.upstream = (address, self.direct_port)
         self.known_hosts.write_text(
             f"[{address}]:{self.port},[{address}]:{self.direct_port} {self.host_key}\n"
         )
@@ -118,6 +119,7 @@ class Sshd:
         return self.log.count("Accepted publickey")
 
     def __enter__(self):
+        self._relay.__enter__()
         with open(self.folder / "log", "ab") as log:
             self._process = subprocess.Popen(
                 ["bash", Path(__file__).with_name("sshd.sh"), self.folder, self._sh],
@@ -134,25 +136,17 @@ class Sshd:
         return self
 
     def __exit__(self, *_):
-        self._relay.close()
+        self._relay.__exit__()
         self._process.terminate()
         self._process.wait()
         self.kill_processes()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def cut(self):
-        """Drop every connection. New ones are taken."""
         self._relay.cut()
 
-    @contextlib.contextmanager
     def outage(self):
-        """Drop every connection, and each new one, for the length of a `with` block."""
-        self._relay.away = True
-        self.cut()
-        try:
-            yield
-        finally:
-            self._relay.away = False
+        return self._relay.outage()
 
     def cut_when(self, condition):
         """Once: drop every connection in place of the first reply at which `condition()` holds."""
@@ -202,57 +196,15 @@ def _free_port(address):
         return probe.getsockname()[1]
 
 
-class _Relay:
-    def __init__(self, address, port):
-        self._address = address
-        self._listener = socket.create_server((address, port))
-        self.port = self._listener.getsockname()[1]
-        self.upstream = self.trap = None
-        self.away = False
-        self._sockets = set()
-        threading.Thread(target=self._accept, daemon=True).start()
+class _TrappedRelay(Relay):
+    trap = None
 
-    def cut(self):
-        for each in list(self._sockets):
-            _shut(each)
+    def gates(self):
+        return bool, self._escapes_the_trap
 
-    def close(self):
-        self.away = True
-        _shut(self._listener)
-        self._listener.close()
-        self.cut()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                client = self._listener.accept()[0]
-                threading.Thread(target=self._serve, args=[client], daemon=True).start()
-
-    def _serve(self, client):
-        with contextlib.suppress(OSError), client, socket.socket() as server:
-            server.connect((self._address, self.upstream))
-            self._sockets.add(client)
-            if not self.away:
-                replies = threading.Thread(target=self._copy, args=[server, client, True])
-                replies.daemon = True
-                replies.start()
-                self._copy(client, server, False)
-                replies.join()
-        self._sockets.discard(client)
-
-    def _copy(self, source, sink, is_reply):
-        with contextlib.suppress(OSError):
-            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(1 << 16):
-                if is_reply and (trap := self.trap) and trap():
-                    self.trap = None
-                    self.cut()
-                    break
-                sink.sendall(data)
-        _shut(source)
-        _shut(sink)
-
-
-def _shut(each):
-    with contextlib.suppress(OSError):
-        each.shutdown(socket.SHUT_RDWR)
+    def _escapes_the_trap(self, reply):
+        if (trap := self.trap) and trap():
+            self.trap = None
+            self.cut()
+            return False
+        return True

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 from tests.engines.docker import IMAGE, DockerEngine
-from tests.pool.relay import Relay
+from tests.pool.relay import EngineRelay
 
 
 class WebServer(ThreadingHTTPServer):
@@ -87,7 +87,7 @@ class OldAgent(WebServer):
 class Node:
     def __init__(self, stack):
         self.engine = stack.enter_context(DockerEngine())
-        self.relay = stack.enter_context(Relay(self.engine.socket))
+        self.relay = stack.enter_context(EngineRelay(self.engine.socket))
         self.agent = stack.enter_context(OldAgent())
         self.url = f"tcp://127.0.0.1:{self.relay.port}"
         self.options = {"docker": self.url, "agent": self.agent.url}

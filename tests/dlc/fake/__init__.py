@@ -9,15 +9,15 @@
 `FakeDlc(run_commands=False)` starts no process: its jobs run until they are stopped or ended.
 """
 
-from tests.dlc.fake.faults import (
-    GATEWAY_TIMEOUT,
-    LOST_REPLY,
-    LOST_REQUEST,
-    UNAVAILABLE,
-    Fault,
-    throttled,
-)
 from tests.dlc.fake.server import FakeDlc
+from tests.engines.faults import GATEWAY_TIMEOUT, LOST_REPLY, LOST_REQUEST, Fault
+
+UNAVAILABLE = Fault(503, "ServiceUnavailable", "The service is not available just now.")
+
+
+def throttled(retry_after=None):
+    return Fault(400, "Throttling.User", "The request was denied by flow control.", retry_after)
+
 
 __all__ = [
     "GATEWAY_TIMEOUT",

@@ -5,8 +5,8 @@ import time
 from datetime import datetime
 
 from tests.dlc.fake import rules
-from tests.dlc.fake.faults import Refusal
 from tests.dlc.fake.jobs import FakeJob
+from tests.engines.faults import Refusal
 
 WEEK = 7 * 86_400
 

@@ -2,7 +2,7 @@
 
 import re
 
-from tests.dlc.fake.faults import Refusal
+from tests.engines.faults import Refusal
 
 LARGEST_REQUEST = 65_536
 ROLES = {

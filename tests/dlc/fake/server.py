@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from tests.dlc.fake import signature
 from tests.dlc.fake.api import ROUTES, Api
-from tests.dlc.fake.faults import Fault, Hold, Refusal
+from tests.engines.faults import Fault, Hold, Refusal
 from tests.engines.loopback import LoopbackServer, Reply
 
 

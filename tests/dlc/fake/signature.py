@@ -5,7 +5,7 @@ import hmac
 import re
 from urllib.parse import quote
 
-from tests.dlc.fake.faults import Refusal
+from tests.engines.faults import Refusal
 
 _AUTHORIZATION = r"ACS3-HMAC-SHA256 Credential=([^,]+),SignedHeaders=([^,]+),Signature=(\w+)"
 

@@ -11,7 +11,7 @@ A VM is a real sshd on a loopback address of its own, which lets an ordinary use
 in its metadata. Whatever would need root there is a stand-in. `FakeGce(boots=False)` starts none.
 """
 
-from tests.dlc.fake.faults import GATEWAY_TIMEOUT, LOST_REPLY, LOST_REQUEST, Fault
+from tests.engines.faults import GATEWAY_TIMEOUT, LOST_REPLY, LOST_REQUEST, Fault
 from tests.gce.fake.server import OTHER_ZONE, ZONE, FakeGce
 
 UNAVAILABLE = Fault(503, "backendError", "The service is currently unavailable.")

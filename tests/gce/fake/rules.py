@@ -4,7 +4,7 @@ import json
 import re
 import uuid
 
-from tests.dlc.fake.faults import Refusal
+from tests.engines.faults import Refusal
 
 GPUS = {
     "us-central1-a": {"nvidia-l4": 8, "nvidia-tesla-t4": 4, "nvidia-tesla-t4-vws": 4, "ct5lp": 8},

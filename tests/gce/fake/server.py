@@ -9,7 +9,7 @@ import threading
 from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager, suppress
 
-from tests.dlc.fake.faults import Fault, FaultQueue, Refusal
+from tests.engines.faults import Fault, FaultQueue, Refusal
 from tests.engines.google_auth import PROJECT, Tokens
 from tests.engines.loopback import LoopbackServer, Reply
 from tests.gce.fake import rules

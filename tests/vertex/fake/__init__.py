@@ -10,7 +10,7 @@
 `FakeVertex(run_commands=False)` starts no process: its jobs run until they are cancelled or ended.
 """
 
-from tests.dlc.fake.faults import GATEWAY_TIMEOUT, LOST_REPLY, Fault
+from tests.engines.faults import GATEWAY_TIMEOUT, LOST_REPLY, Fault
 from tests.vertex.fake.server import FakeVertex
 
 UNAVAILABLE = Fault(503, "UNAVAILABLE", "The service is currently unavailable.")

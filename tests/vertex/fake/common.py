@@ -5,7 +5,7 @@ import re
 import time
 from datetime import UTC, datetime
 
-from tests.dlc.fake.faults import Refusal
+from tests.engines.faults import Refusal
 
 _COMPARISONS = {
     "=": operator.eq,

@@ -5,7 +5,7 @@ import os
 import time
 from collections import deque
 
-from tests.dlc.fake.faults import Refusal
+from tests.engines.faults import Refusal
 from tests.vertex.fake.common import page_of, parse_filter, require, stamp
 
 

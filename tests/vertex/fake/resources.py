@@ -3,7 +3,7 @@
 import re
 import time
 
-from tests.dlc.fake.faults import Refusal
+from tests.engines.faults import Refusal
 from tests.vertex.fake.common import check_labels, require, stamp
 
 RAY_IMAGE = "us-docker.pkg.dev/vertex-ai/training/ray-cpu.2-47.py311:latest"

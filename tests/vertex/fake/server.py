@@ -10,7 +10,7 @@ from email.utils import formatdate
 from functools import partial
 from pathlib import Path
 
-from tests.dlc.fake.faults import Fault, FaultQueue, Refusal
+from tests.engines.faults import Fault, FaultQueue, Refusal
 from tests.engines.google_auth import PROJECT, Tokens
 from tests.engines.loopback import LoopbackServer, Reply
 from tests.vertex.fake import jobs, resources

@@ -1,4 +1,4 @@
-"""What can go wrong with a request."""
+"""What can go wrong with a request to a fake service."""
 
 import threading
 from collections import defaultdict
@@ -28,11 +28,6 @@ class Fault:
 LOST_REPLY = Fault(None, carried_out=True)
 LOST_REQUEST = Fault(None)
 GATEWAY_TIMEOUT = Fault(504, carried_out=True)
-UNAVAILABLE = Fault(503, "ServiceUnavailable", "The service is not available just now.")
-
-
-def throttled(retry_after=None):
-    return Fault(400, "Throttling.User", "The request was denied by flow control.", retry_after)
 
 
 class FaultQueue:
