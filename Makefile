@@ -25,6 +25,8 @@ bench: .venv-bench/ready
 .venv-demo/ready: PACKAGES = --editable . scikit-learn
 .venv/ready: PACKAGES = --editable '.[dev]'
 .venv-bench/ready: PACKAGES = '.[bench]'
+# PSI/J needs an older `packaging` than the pinned one.
+.venv-bench/ready: override PINS =
 
 %/ready: pyproject.toml $(PINS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jobbridge needs Python 3.11 or later: make PYTHON=...")'

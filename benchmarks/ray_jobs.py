@@ -3,7 +3,8 @@
 Each tool, in a new process, submits 50 jobs that reserve one of the cluster's four CPUs and print
 a file of a small workdir. It waits until it knows that all have succeeded, and has each one's log.
 Ray's client asks about the oldest unfinished job once a second, as in Ray's quickstart. Both go
-through a proxy that counts requests, after a few jobs that warm the cluster.
+through a proxy that counts requests, after a few jobs that warm the cluster. To cancel out any
+drift they go in the order ours, theirs, theirs, ours, and a figure is a mean.
 Most of the time is Ray's, which starts a Python worker for every job.
 """
 
@@ -12,7 +13,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+from statistics import mean
 from typing import NamedTuple
 
 from benchmarks.table import Row
@@ -26,7 +29,7 @@ PEER = "JobSubmissionClient"
 class Figures(NamedTuple):
     from_submit: float
     whole_process: float
-    calls: int
+    calls: float
 
 
 def measure(cluster: RayCluster, python: str | Path, script: str, jobs: int) -> Figures:
@@ -48,11 +51,19 @@ def measure(cluster: RayCluster, python: str | Path, script: str, jobs: int) -> 
         return Figures(float(done.stdout), seconds, len(front.calls))
 
 
+def means(rounds: list[Figures]) -> Figures:
+    return Figures(*map(mean, zip(*rounds, strict=True)))
+
+
 def run() -> list[Row]:
     with RayCluster(start_timeout=900) as cluster:
-        measure(cluster, sys.executable, "ray_ours.py", 4)
-        ours = measure(cluster, sys.executable, "ray_ours.py", JOBS)
-        theirs = measure(cluster, ENVIRONMENT / "bin/python", "ray_client.py", JOBS)
+        with_ours = partial(measure, cluster, sys.executable, "ray_ours.py")
+        with_theirs = partial(measure, cluster, ENVIRONMENT / "bin/python", "ray_client.py")
+        with_ours(4)
+        first, *between, last = [
+            tool(JOBS) for tool in (with_ours, with_theirs, with_theirs, with_ours)
+        ]
+    ours, theirs = means([first, last]), means(between)
     what = f"{JOBS} jobs on Ray, submit to known result"
     ahead = ours.from_submit < theirs.from_submit
     return [

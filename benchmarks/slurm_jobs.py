@@ -3,8 +3,9 @@
 Each tool submits 50 jobs that run `true` to an idle cluster of eight CPUs, and waits until it knows
 that all have succeeded. The time runs from the first submit to the last known result; for
 jobbridge that includes collecting each log and removing each job's folder. Every run of one of
-Slurm's commands is counted, also from inside a job. The tools take turns, and the figures are of
-each one's median round, since Slurm's own passes, a second apart, move a run by seconds.
+Slurm's commands is counted, also from inside a job. Slurm starts jobs in passes a second apart,
+which moves a run by seconds. So the tools take turns, each after a random part of a second, and a
+figure is a mean: of 15 rounds for the two that are close, and of 2 for the others.
 
 submitit runs with a job for each call and as one job array, and starts Python in each job, as it
 always does. The cluster has no accounting database, so its `sacct` calls fail and it learns of
@@ -13,19 +14,27 @@ results from their files. PSI/J runs with its default poll, every 30 s, and with
 
 import logging
 import os
+import random
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
+from statistics import mean, stdev
+from typing import NamedTuple
 from unittest.mock import patch
 
 from benchmarks.table import Row
 from tests.engines.slurm import SlurmCluster, Spy
 
-JOBS, ROUNDS = 50, 3
+JOBS, ROUNDS, SLOW_ROUNDS = 50, 15, 2
+CLOSE = ("jobbridge", "PSI/J, 1 s poll")
+
+
+class Run(NamedTuple):
+    seconds: float
+    calls: Counter[str]
 
 
 def with_jobbridge(folder: Path) -> float:
@@ -68,7 +77,7 @@ def with_psij(folder: Path, **polling: int) -> float:
     return time.perf_counter() - began
 
 
-def measure(cluster: SlurmCluster, tool: Callable[[Path], float]) -> tuple[float, Counter[str]]:
+def measure(cluster: SlurmCluster, tool: Callable[[Path], float]) -> Run:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         spy = Spy(folder / "spy")
@@ -78,7 +87,7 @@ def measure(cluster: SlurmCluster, tool: Callable[[Path], float]) -> tuple[float
             seconds = tool(folder / "jobs")
         calls = Counter(spy.calls)
         cluster.clear()
-        return seconds, calls
+        return Run(seconds, calls)
 
 
 def run() -> list[Row]:
@@ -89,20 +98,26 @@ def run() -> list[Row]:
         "PSI/J": with_psij,
         "PSI/J, 1 s poll": partial(with_psij, queue_polling_interval=1),
     }
+    runs, pauses = {name: [] for name in tools}, random.Random(0)
     with SlurmCluster() as cluster:
         measure(cluster, with_jobbridge)  # A new cluster is slow to start its first jobs.
-        rounds = [[measure(cluster, tool) for tool in tools.values()] for _ in range(ROUNDS)]
-    medians = (sorted(runs, key=itemgetter(0))[ROUNDS // 2] for runs in zip(*rounds, strict=True))
-    peers = dict(zip(tools, medians, strict=True))
-    seconds, calls = peers.pop("jobbridge")
+        for round_ in range(ROUNDS):
+            for name in tools if round_ < SLOW_ROUNDS else CLOSE:
+                time.sleep(pauses.random())
+                runs[name].append(measure(cluster, tools[name]))
 
-    def count(what: str, of: Callable[[Counter[str]], int]) -> Row:
-        return Row(what, "", of(calls), {name: of(each) for name, (_, each) in peers.items()})
+    def means(of: Callable[[Run], float]) -> tuple[float, dict[str, float]]:
+        peers = {name: mean(map(of, each)) for name, each in runs.items()}
+        return peers.pop("jobbridge"), peers
 
-    times = {name: each for name, (each, _) in peers.items()}
+    seconds, times = means(lambda run: run.seconds)
     ahead = seconds < min(times.values())
+    spread = {name: stdev(run.seconds for run in runs[name]) for name in CLOSE}
     return [
         Row(f"{JOBS} jobs on Slurm, submit to known result", "s", seconds, times, "ahead", ahead),
-        count("calls to Slurm", Counter.total),
-        count("of them, for status", lambda each: each["squeue"] + each["sacct"]),
+        Row("its standard deviation", "s", spread.pop("jobbridge"), spread),
+        Row("calls to Slurm", "", *means(lambda run: run.calls.total())),
+        Row(
+            "of them, for status", "", *means(lambda run: run.calls["squeue"] + run.calls["sacct"])
+        ),
     ]

@@ -2,10 +2,12 @@
 
 On the DLC fake, with Alibaba's SDK: all jobs are submitted at once, and the reply to every 20th
 create is lost. The target's rate limit is lifted, so that it hides no calls. Status calls are
-every GetJob and ListJobs, the searches for lost replies included, and job-hours count from each
-job's creation: first until the last submission is answered, then for the next 20 s. Memory is the
-server's peak. It is then killed, and its guardian is timed until the fake has no job left. The
-cost of a job is the server's CPU time from its first job, which loads the SDK, to its last reply.
+every GetJob and ListJobs, and job-hours count from each job's creation: first until the last
+submission is answered, then for the next 20 s. A search for a job whose reply was lost is a
+ListJobs too, but belongs to its submission, so the first figure is given with and without those.
+Memory is the server's peak. It is then killed, and its guardian is timed until the fake has no job
+left. The cost of a job is the server's CPU time from its first job, which loads the SDK, to its
+last reply.
 
 Local jobs: 200 times `true`, 8 at a time, from the first submission to the last result, with
 imports done; the best of three rounds, taken in turns. jobbridge queues them itself. The peers
@@ -63,6 +65,7 @@ def flat(what: str, unit: str, ours: float, smaller: str, theirs: float) -> Row:
 class CloudRun(NamedTuple):
     doubled: int
     calls_while_submitting: float
+    with_searches: float
     calls_afterwards: float
     peak_megabytes: float
     cpu_ms_each: float
@@ -76,6 +79,7 @@ def cloud_rows() -> list[Row]:
     return [
         at_most(f"{what}: made twice, or not at all", "jobs", many.doubled, 0),
         at_most(f"{what}: status, during submission", calls, many.calls_while_submitting, 72),
+        Row(f"{what}: the same, with the searches for lost replies", calls, many.with_searches),
         at_most(f"{what}: status, just after it", calls, many.calls_afterwards, 72),
         at_most(f"{what}: peak resident memory", "MB", many.peak_megabytes, 120),
         flat(f"{what}: CPU for each", "ms", many.cpu_ms_each, "of 100", few.cpu_ms_each),
@@ -100,7 +104,7 @@ def on_dlc(count: int, watched_seconds: float) -> CloudRun:
         cpu = cpu_seconds(process)
         infos += server.call_each("submit", [{"job": job}] * (count - 1))
         cpu = cpu_seconds(process) - cpu
-        calls, hours = usage()
+        (calls, hours), searches = usage(), dlc.searches
         time.sleep(watched_seconds)
         later_calls, later_hours = usage()
         peak = peak_memory(process)
@@ -113,7 +117,8 @@ def on_dlc(count: int, watched_seconds: float) -> CloudRun:
         sandbox.close(timeout=120)
         return CloudRun(
             doubled=len(dlc.jobs) + count - 2 * len(made_once),
-            calls_while_submitting=calls / hours,
+            calls_while_submitting=(calls - searches) / hours,
+            with_searches=calls / hours,
             calls_afterwards=(later_calls - calls) / (later_hours - hours),
             peak_megabytes=peak / 1e6,
             cpu_ms_each=1000 * cpu / (count - 1),

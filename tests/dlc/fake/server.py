@@ -26,6 +26,8 @@ class FakeDlc(Api):
         self.token = token
         self.calls = collections.Counter()
         """Requests by action, refused ones included."""
+        self.searches = 0
+        """How many of the ListJobs asked for a job by its name."""
         self._faults, self._holds, self._nonces = [], {}, set()
         self._lock = threading.Lock()
         self._server = LoopbackServer(lambda request: _to_http(self.answer(*request)))
@@ -85,6 +87,7 @@ class FakeDlc(Api):
         query = dict(parse_qsl(url.query, keep_blank_values=True))
         with self._lock:
             self.calls[action] += 1
+            self.searches += action == "ListJobs" and "DisplayName" in query
         try:
             self._admit(method, url.path, query, headers, body)
             fault, hold = self._take_fault(action), self._holds.get(action)
