@@ -18,11 +18,8 @@ from jobbridge_adapters.local import spawn
 from jobbridge_adapters.shared import runner
 
 SHELLS = {"dash": ("dash",), "bash": ("bash", "--posix"), "busybox": ("busybox", "sh")}
-VARIANTS = [
-    *(f"{shell}-{way}" for shell in SHELLS for way in ("subreaper", "mark")),
-    "dash-ps",
-    "bash-ps",
-]
+WITH_PROC = [f"{shell}-{way}" for shell in SHELLS for way in ("subreaper", "mark")]
+VARIANTS = [*WITH_PROC, "dash-ps", "bash-ps"]
 STUBBORN = "sh -c 'trap \"\" TERM; echo ready; exec sleep 600'"
 
 
@@ -127,6 +124,23 @@ def test_each_process_gets_one_sigterm_and_time_to_act_on_it(jobs):
     seen = run.stop()
     assert (seen.reason, seen.exit_code) == (Reason.STOPPED, 0)
     assert run.log().split() == ["ready"] * 3 + ["saved"] * 3
+
+
+@pytest.mark.parametrize("variant", WITH_PROC, indirect=True)
+def test_a_child_whose_parent_blocks_signals_to_fork_it_gets_sigterm(jobs):
+    """Shells and posix_spawn do that. This parent is sure to be frozen just before its fork."""
+    jobs.sandbox.write(
+        "parent.py",
+        "import os, signal, time\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\n"
+        "os.write(1, b'ready')\n"
+        "signal.sigwait({signal.SIGCONT})\n"
+        "os.fork()\n"
+        "signal.pthread_sigmask(signal.SIG_SETMASK, ())\n"
+        "time.sleep(600)\n",
+    )
+    run = jobs.start((sys.executable, "-S", "parent.py")).await_log("ready")
+    assert run.stop(grace=600).exit_code == 143
 
 
 def test_what_ignores_sigterm_is_killed_after_the_grace(jobs):

@@ -160,7 +160,8 @@ end_job() {
 }
 
 # Freezes the job first, so that each process gets exactly one SIGTERM and none is born unseen.
-# One that is still running, or waits inside the kernel, may be in the middle of a fork.
+# One that is still running, or waits inside the kernel, may be in the middle of a fork. So may
+# one that blocks SIGTERM, which is therefore let go on for a few moments.
 terminate() {
     frozen='' round=0
     while [ $((round += 1)) -le 30 ]; do
@@ -168,8 +169,10 @@ terminate() {
         for pid in $found; do
             case "$frozen " in *" $pid "*) ;; *) fresh="$fresh $pid" ;; esac
         done
-        [ -n "$fresh$running" ] || break
-        [ -z "$fresh" ] || kill -STOP $fresh
+        [ "$round" -le 16 ] || blocking=''
+        [ -n "$fresh$running$blocking" ] || break
+        [ -z "$blocking" ] || { kill -CONT $blocking; nap "$round"; }
+        [ -z "$fresh$blocking" ] || kill -STOP $fresh $blocking
         frozen="$fresh$frozen"
         [ "$round" -le 3 ] || nap $((round - 3))
         scan
@@ -192,11 +195,12 @@ any_left() {
     done
 }
 
-# Sets `found` to the job's live processes, parents first; `running` if any may be forking; `seen`
-# to all that were looked at; and `known` to PID:START of each, by which the next scan can tell
-# one that has lost its parent from a stranger with the same id.
+# Sets `found` to the job's live processes, parents first; `running` if any may be forking;
+# `blocking` to the frozen ones that block SIGTERM; `seen` to all that were looked at; and `known`
+# to PID:START of each, by which the next scan can tell one that has lost its parent from a stranger
+# with the same id.
 scan() {
-    queue=$known found='' running='' seen='' known=''
+    queue=$known found='' running='' blocking='' seen='' known=''
     if [ -n "$session" ]; then scan_proc; else scan_ps; fi
 }
 
@@ -244,6 +248,7 @@ visit() { # PID, then PID or PID:START
     seen="$seen $1"
     # A process whose first thread has ended only looks like a zombie.
     if [ "$3" = Z ] && [ "${20}" -gt 1 ]; then keep "$1" "${22}" S; else keep "$1" "${22}" "$3"; fi
+    if [ "$3" = T ] && [ $((${32:-0} >> 14 & 1)) -eq 1 ]; then blocking="$blocking $1"; fi
     for path in "/proc/$1/task/"*/children; do
         line=''
         read -r line <"$path"
