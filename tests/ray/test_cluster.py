@@ -194,8 +194,9 @@ def test_a_job_whose_ray_worker_dies_is_ended_and_lost(ray, cluster):
         'trap "echo saved > $JOBBRIDGE_OUTPUT_DIR/model; exit" TERM; echo started; sleep 600 & wait'
     )
     job.await_log("started")
-    (entrypoint,) = [each for each, words in cluster.processes().items() if job.key in words]
-    entrypoint.parent().kill()
+    parents = [each.parent() for each, words in cluster.processes().items() if job.key in words]
+    (worker,) = [each for each in parents if each and "JobSupervisor" in " ".join(each.cmdline())]
+    worker.kill()
     seen = job.end()
     assert seen.reason is Reason.LOST
     assert job.log() == "started\n"

@@ -8,8 +8,10 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -88,6 +90,18 @@ def test_any_text_arrives_byte_for_byte(words, value, secret):
         assert node.end().exit_code == 0
         assert node.log() == "".join(f"{text}\0" for text in (value, secret, *words)).encode()
         assert (node.session / "driver.log").read_bytes() == node.log()
+
+
+def test_a_stop_as_the_job_starts_is_a_stop(tmp_path):
+    node = Node(tmp_path, "exec sleep 600")
+    entrypoint = psutil.Process(node.process.pid)
+    while not node.outbox.state():
+        assert node.process.poll() is None
+        select.poll().poll(5)
+    for process in (entrypoint, *entrypoint.children(recursive=True)):  # As Ray does it.
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    assert node.end().reason is Reason.STOPPED
 
 
 def test_the_copy_has_the_workdirs_modes_links_and_empty_folders(tmp_path):

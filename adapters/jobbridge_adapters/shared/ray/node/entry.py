@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from .outbox import Outbox
-from .run import Run, take_job
+from .run import Run, fork_keeper, take_job
 
 _LONGEST_LOOK = 3.0
 
@@ -58,7 +58,7 @@ def main(key: str) -> int:
 
         return session.finish(group.run(job, session))
     session.begin()
-    run = Run(job, 0)
+    run = Run(job, 0, fork_keeper)
     while run.ending is None:
         if session.stopping:
             run.stop()

@@ -9,7 +9,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from .entry import Session
 from .outbox import LOGS
-from .run import Run, take_job
+from .run import Run, spawn_keeper, take_job
 
 _LONGEST_LINE = 1 << 16
 
@@ -26,7 +26,7 @@ class Rank:
         return {"node": node, "ip": ray.util.get_node_ip_address(), "logs": LOGS, "port": port}
 
     def start(self, job: dict[str, Any], rank: int) -> None:
-        self._run = Run(job, rank)
+        self._run = Run(job, rank, spawn_keeper)
 
     def read(self, stop: bool) -> "tuple[bytes, dict[str, Any] | None]":
         if stop:

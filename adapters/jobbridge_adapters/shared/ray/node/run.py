@@ -5,11 +5,14 @@ import os
 import select
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from . import layout
+from . import keeper, layout
 from .outbox import HERE, SESSION
+
+Wait = Callable[[], object]
 
 _MOST_AT_ONCE = 1 << 20
 
@@ -26,30 +29,49 @@ def take_job() -> "dict[str, Any] | None":
     return job
 
 
-def own_python(*arguments: str) -> list[str]:
-    """Runs this program, deaf to PYTHONPATH, on which the user's files could pass for modules."""
-    return [sys.executable, "-E", "-S", os.path.dirname(HERE), *arguments]
+def spawn_keeper(lifeline: int, reports: int) -> Wait:
+    """Python is deaf to PYTHONPATH here, on which the user's files could pass for modules."""
+    argv = [sys.executable, "-E", "-S", os.path.dirname(HERE), "keep"]
+    return subprocess.Popen(argv, stdin=lifeline, stdout=reports).wait
+
+
+def fork_keeper(lifeline: int, reports: int) -> Wait:
+    """For a process with no threads. It saves starting Python again, and with the handler that it
+    inherits, the keeper survives a stop that comes before it has left Ray's tree."""
+    if pid := os.fork():
+        return lambda: os.waitpid(pid, 0)
+    try:
+        os.dup2(lifeline, 0)
+        os.dup2(reports, 1)
+        os.closerange(3, reports + 1)  # That one was opened last.
+        keeper.main()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(0)
 
 
 class Run:
     """Starts the keeper, and holds its lifeline: when that closes, for whatever reason, the job
     is stopped. `ending` is set once the job has ended and all its output has been read."""
 
-    def __init__(self, job: dict[str, Any], rank: int) -> None:
+    def __init__(self, job: dict[str, Any], rank: int, start: Callable[[int, int], Wait]) -> None:
         self.ending: dict[str, Any] | None = None
         self._report: bytes | None = None
         folder = os.path.join(SESSION, "jobbridge", f"{job['key']}.{rank}")
         os.makedirs(os.path.dirname(folder), exist_ok=True)
         os.mkdir(folder, 0o700)
         self._log = os.open(os.path.join(folder, "log"), os.O_RDONLY | os.O_CREAT, 0o600)
-        keeper = subprocess.Popen(own_python("keep"), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        assert keeper.stdin and keeper.stdout
-        self._lifeline, self._reports = keeper.stdin, keeper.stdout
+        (their_input, lifeline), (reports, their_output) = os.pipe(), os.pipe()
+        wait_until_detached = start(their_input, their_output)
+        os.close(their_input)
+        os.close(their_output)
+        self._lifeline, self._reports = os.fdopen(lifeline, "wb"), os.fdopen(reports, "rb")
         with suppress(BrokenPipeError):
             self._lifeline.write(json.dumps({**job, "rank": rank, "folder": folder}).encode())
             self._lifeline.write(b"\n")
             self._lifeline.flush()
-        keeper.wait()
+        wait_until_detached()
 
     def stop(self) -> None:
         with suppress(BrokenPipeError):
