@@ -7,12 +7,13 @@ from contextlib import suppress
 
 
 def main() -> None:
-    # Start-up makes many objects and little garbage.
+    # Start-up makes many objects and little garbage, and a collection would take some 10 ms.
     gc.set_threshold(20_000)
     try:
         _import_msgspec_lightly()
         from jobbridge.faces import cli
 
+        gc.freeze()
         status = cli.main(sys.argv[1:])
     except KeyboardInterrupt:
         status = 130
