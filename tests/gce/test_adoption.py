@@ -66,6 +66,20 @@ def test_its_watchdog_no_longer_stops_it(live, lodger, watchdog):
     assert (job.see().phase, job.log()) == (Phase.RUNNING, "weights\nup\n")
 
 
+def test_a_vm_made_from_an_adopted_disk_still_stops_itself(live, lodger):
+    adopted = kept(live).vm
+    adopted.start()
+    lodger.configure(instance=adopted.name).launch().output()
+    vm = kept(live).vm
+    disk, image = (each.guest.sshd.home / ".jobbridge" for each in (vm, adopted))
+    for mark in image.rglob("adopted"):
+        (disk / mark.relative_to(image)).parent.mkdir(exist_ok=True)
+        (disk / mark.relative_to(image)).touch()
+    assert list(disk.rglob("adopted"))
+    vm.start()
+    eventually(lambda: vm.guest.wake() or vm.guest.calls("poweroff"))
+
+
 def test_later_boots_run_only_the_users_script(live, lodger):
     vm = kept(live.configure(metadata={"startup-script": 'echo >>"$GUEST/boots"'})).vm
     vm.start()
@@ -95,6 +109,14 @@ def test_a_deadline_that_was_not_lifted_is_named_before_a_job_starts(live, lodge
     with pytest.raises(Rejected, match=f"set-scheduling {vm.name} .*--clear-max-run-duration"):
         lodger.configure(instance=vm.name).launch()
     assert gce.calls["SetMetadata"] == 0
+
+
+def test_once_adopted_it_may_have_a_deadline_of_its_users(live, lodger):
+    vm = kept(live).vm
+    vm.start()
+    lodger.configure(instance=vm.name).launch().output()
+    vm.instance.scheduling.max_run_duration.seconds = 86400
+    assert lodger.launch("echo in").output() == "in\n"
 
 
 def test_gc_leaves_it_alone_during_the_job_and_after(live, lodger, gce):

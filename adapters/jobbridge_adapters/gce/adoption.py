@@ -52,7 +52,7 @@ def is_in_other_use(key: str, vm: Vm) -> bool:
 
 def refuse_old_deadline(zone: Zone, vm: Vm) -> None:
     """Google counts it anew from each start, and lifts it only from a VM that is stopped."""
-    if vm.has_deadline and kept_from(vm):
+    if vm.has_deadline and kept_from(vm) and not is_adopted(vm):
         flags = "--clear-max-run-duration"
         if not vm.is_spot:
             flags += " --clear-instance-termination-action"

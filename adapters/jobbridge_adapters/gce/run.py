@@ -69,6 +69,8 @@ class Run:
         with self.crew.lock:
             if self.state.halted_at is not None:
                 return
+            if failure and self.state.begun:  # The hunt would run the command again.
+                failure = replace(failure, refused=None)
             self.state.failure, self.state.halted_at = failure, time.time()
         self.crew.note()
 
@@ -82,7 +84,7 @@ class Run:
                 return self._went_down(node, vm)
             if vm.metadata.flag("enable-oslogin"):
                 refusal = errors.os_login(f"{vm.name} has enable-oslogin")
-                return (errors.as_ending if self.state.begun else errors.as_late_refusal)(refusal)
+                return errors.as_late_refusal(refusal)
             self.crew.locate(node, vm)
             status = vm.status
         if self.changed is not None:

@@ -23,7 +23,8 @@ def script(key: str, start_time: float, linger: float, users_script: str | None)
         # The guest agent waits for whatever holds the script's output open.
         f"while sleep {_seconds(start_time + linger)}; do",
         *farewell.look(key),
-        f'jb_off() {{ [ -e "$jb_root/{_CALLED_OFF}" ] || poweroff; }}',
+        # In the launch's own folder: an image of an adopted VM must not disarm those made from it.
+        f'jb_off() {{ [ -e "$jb_root"/{quote(key)}/{_CALLED_OFF} ] || poweroff; }}',
         "case $jb_seen in",
         # A workdir may be on its way in.
         f'{quote(key + "|gone")}*) find "$jb_root" -type f -mmin -5 | grep -q . || jb_off ;;',
@@ -51,10 +52,8 @@ def call_off(key: str) -> str:
     """sh that keeps the watchdog of this boot from stopping the VM."""
     # A watchdog of version 0.1.0 knows no such file, but spares a job that lives. This `pid`
     # makes the old job look alive to a startup script, and to nothing else.
-    return (
-        f"mkdir -p {DEFAULT_ROOT}/{quote(key)} && cd {DEFAULT_ROOT} && : >{_CALLED_OFF} && "
-        f"echo self startup-script >{quote(key)}/pid"
-    )
+    folder = f"{DEFAULT_ROOT}/{quote(key)}"
+    return f"mkdir -p {folder} && cd {folder} && : >{_CALLED_OFF} && echo self startup-script >pid"
 
 
 def _seconds(duration: float) -> int:
