@@ -1,6 +1,7 @@
 """Launches that come in a burst are started by the forker, and differ in nothing else."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -63,6 +64,27 @@ def test_the_job_starts_as_any_other(jobs, burst, monkeypatch):
     assert forked.log().startswith(f"{jobs.sandbox.work} caf\udce9\n")
     # The signals above 31 are the C library's own, which leaves one ignored under make.
     assert [int(word, 16) & 0x7FFFFFFF for word in forked.log().split()[-3::2]] == [0, 0]
+
+
+def test_a_job_takes_the_umask_and_limits_as_they_are_now(jobs, burst):
+    umask = os.umask(0o123)
+    try:
+        masked = jobs.start("umask")
+    finally:
+        os.umask(umask)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (777, hard))
+    try:
+        limited = jobs.start("ulimit -n")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    masked.end(), limited.end()
+    assert (masked.log(), limited.log()) == ("0123\n", "777\n")
+
+
+def test_a_variable_without_a_name_fails_no_job(jobs, burst, monkeypatch):
+    monkeypatch.setattr(os, "environb", {**os.environb, b"": b"x"})
+    assert jobs.start("exit 3").end().exit_code == 3
 
 
 def test_its_runner_finds_what_has_left_no_trace(jobs, burst):

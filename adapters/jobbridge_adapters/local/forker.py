@@ -6,6 +6,7 @@ more than all the rest of a short job, and grows with the program that holds the
 
 import marshal
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -19,6 +20,7 @@ LARGEST = 100_000
 IDLE_FOR = 0.5
 
 _PROGRAM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "forker_main.py")
+_INHERITED = re.compile(rb"(?m)^(?:Umask|[UG]id|Groups|Cap...|NoNewPrivs|Cpus_allowed):.*")
 
 
 class Forker:
@@ -26,7 +28,7 @@ class Forker:
 
     def __init__(self) -> None:
         self.gone = self._ready = False
-        self._user = os.geteuid()
+        self._inherited = _inheritance()
         self._lock = threading.Lock()
         self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._line.setblocking(False)
@@ -54,10 +56,12 @@ class Forker:
         to the caller, who can then say why.
         """
         packet = marshal.dumps(([*map(os.fsencode, argv)], os.fsencode(cwd), env))
-        if len(packet) > LARGEST or os.geteuid() != self._user or not os.access(cwd, os.X_OK):
+        if len(packet) > LARGEST or b"" in env or not os.access(cwd, os.X_OK):
             return False
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", standard))
         with self._lock, suppress(OSError):  # It isn't ready yet, is far behind, or has retired.
+            if _inheritance() != self._inherited:
+                return False
             self._ready = self._ready or bool(self._line.recv(16))
             self._line.sendmsg([packet], [rights], socket.MSG_NOSIGNAL)
             return True
@@ -68,3 +72,10 @@ class Forker:
         with self._lock:
             self._line.close()
             self.gone = True
+
+
+def _inheritance() -> tuple[object, ...]:
+    """What a child would take from this process now. The forker's is from when it began."""
+    with open("/proc/self/status", "rb") as status, open("/proc/self/limits", "rb") as limits:
+        priority = os.getpriority(os.PRIO_PROCESS, os.getpid())
+        return _INHERITED.findall(status.read()), limits.read(), priority
