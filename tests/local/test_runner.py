@@ -134,13 +134,28 @@ def test_a_child_whose_parent_blocks_signals_to_fork_it_gets_sigterm(jobs):
         "import os, signal, time\n"
         "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\n"
         "os.write(1, b'ready')\n"
-        "signal.sigwait({signal.SIGCONT})\n"
+        "while signal.SIGCONT not in signal.sigpending(): pass\n"
         "os.fork()\n"
         "signal.pthread_sigmask(signal.SIG_SETMASK, ())\n"
         "time.sleep(600)\n",
     )
     run = jobs.start((sys.executable, "-S", "parent.py")).await_log("ready")
     assert run.stop(grace=600).exit_code == 143
+
+
+def test_one_that_sleeps_until_sigterm_is_not_woken_before_it(jobs):
+    jobs.sandbox.write(
+        "waiter.py",
+        "import os, select, signal\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})\n"
+        "signal.signal(signal.SIGCONT, lambda *_: os._exit(len(signal.sigpending())))\n"
+        "print(os.getpid(), 'ready', flush=True)\n"
+        "select.select([], [], [])\n",
+    )
+    run = jobs.start((sys.executable, "-S", "waiter.py")).await_log("ready")
+    waiter = psutil.Process(int(run.log().split()[0]))
+    eventually(lambda: waiter.status() == psutil.STATUS_SLEEPING)
+    assert run.stop().exit_code == 1
 
 
 def test_what_ignores_sigterm_is_killed_after_the_grace(jobs):

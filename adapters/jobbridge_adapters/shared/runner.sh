@@ -137,7 +137,7 @@ nap() {
 }
 
 end_job() {
-    known='' seen=''
+    known='' seen='' waiting=''
     [ -n "$adopts" ] || seen=unknown
     if [ -r /proc/self/stat ]; then
         read -r self _ _ _ _ session _ </proc/self/stat
@@ -160,19 +160,18 @@ end_job() {
 }
 
 # Freezes the job first, so that each process gets exactly one SIGTERM and none is born unseen.
-# One that is still running, or waits inside the kernel, may be in the middle of a fork. So may
-# one that blocks SIGTERM, which is therefore let go on for a few moments.
+# One that is still running, or waits inside the kernel, may be in the middle of a fork.
 terminate() {
-    frozen='' round=0
+    frozen='' round=0 thaws=0 naps=0
     while [ $((round += 1)) -le 30 ]; do
         fresh=''
         for pid in $found; do
             case "$frozen " in *" $pid "*) ;; *) fresh="$fresh $pid" ;; esac
         done
-        [ "$round" -le 16 ] || blocking=''
+        [ "$thaws" -lt 2 ] || blocking=''
         [ -n "$fresh$running$blocking" ] || break
-        [ -z "$blocking" ] || { kill -CONT $blocking; nap "$round"; }
-        [ -z "$fresh$blocking" ] || kill -STOP $fresh $blocking
+        [ -z "$fresh" ] || kill -STOP $fresh
+        [ -z "$blocking" ] || thaw_briefly
         frozen="$fresh$frozen"
         [ "$round" -le 3 ] || nap $((round - 3))
         scan
@@ -183,6 +182,32 @@ terminate() {
     frozen=''
     for pid in $found; do frozen="$pid $frozen"; done
     kill -CONT $frozen
+}
+
+# Shells and posix_spawn block SIGTERM in order to fork. Frozen just then, they would still fork
+# before they died of it, so each may go on until it sleeps or takes the signal again. Those that
+# were seen asleep with it blocked are `waiting` for it instead, and stay frozen.
+thaw_briefly() {
+    thaws=$((thaws + 1))
+    kill -CONT $blocking
+    for pid in $blocking; do
+        while [ "$naps" -lt 20 ] && read_stat "$pid" && blocks_term '[RD]' '' $stat; do
+            nap $((naps += 1))
+        done
+    done
+    kill -STOP $blocking
+}
+
+# Sets `stat` to the fields from the third on.
+read_stat() {
+    stat=''
+    while read -r line; do stat=$line; done <"/proc/$1/stat"
+    stat=${stat##*) }
+}
+
+blocks_term() { # a pattern of states, anything, then `stat`
+    # shellcheck disable=SC2254
+    case $3 in $1) [ $((${32:-0} >> 14 & 1)) -eq 1 ] ;; *) false ;; esac
 }
 
 # A scan can miss a process whose parent dies meanwhile, so "none" takes two scans that agree.
@@ -234,10 +259,9 @@ scan_proc() {
 
 visit() { # PID, then PID or PID:START
     case " $$ $self $copier $seen " in *" $1 "*) return ;; esac
-    stat=''
-    while read -r line; do stat=$line; done <"/proc/$1/stat"
+    read_stat "$1"
     # From here on the parameters are numbered as the fields are in proc(5).
-    set -- "$1" "$2" ${stat##*) }
+    set -- "$1" "$2" $stat
     if [ $# -lt 22 ]; then
         # Gone. Only a child of the job's, not our own grep, calls for another scan.
         [ -z "$adopts" ] || seen="$seen $1"
@@ -248,7 +272,11 @@ visit() { # PID, then PID or PID:START
     seen="$seen $1"
     # A process whose first thread has ended only looks like a zombie.
     if [ "$3" = Z ] && [ "${20}" -gt 1 ]; then keep "$1" "${22}" S; else keep "$1" "${22}" "$3"; fi
-    if [ "$3" = T ] && [ $((${32:-0} >> 14 & 1)) -eq 1 ]; then blocking="$blocking $1"; fi
+    blocks_term '[ST]' '' $stat && case "$3$waiting " in
+        S*) waiting="$waiting $1" ;;
+        *" $1 "*) ;;
+        *) blocking="$blocking $1" ;;
+    esac
     for path in "/proc/$1/task/"*/children; do
         line=''
         read -r line <"$path"
