@@ -115,6 +115,14 @@ def test_a_workdir_is_of_the_launch_that_last_uploaded_it(
     assert bucket.key_of(url) == "jb-renews-1"
 
 
+def test_a_workdir_that_cant_be_read_is_of_no_launch(bucket, service, host, tmp_path, monkeypatch):
+    code = Workdir(write_files(tmp_path / "code", {"train.py": "1"}))
+    url = f"{service.url}/jobbridge/{bucket.put_workdir(code, KEY)}"
+    assert bucket.key_of(f"{service.url}/jobbridge/workdirs/{'0' * 64}.tar.gz") is None
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
+    assert Staging(service.url, host).key_of(url) is None
+
+
 def test_a_write_check_that_stays_behind_is_traced(bucket, service, monkeypatch):
     monkeypatch.setattr("obstore.store.S3Store.delete", lambda store, path: None)
     bucket.prove_writable(KEY)

@@ -18,7 +18,7 @@ from jobbridge.contract import (
     Host,
     Job,
     Launch,
-    Storage,
+    SharedStorage,
     Target,
     Unreachable,
     Unsupported,
@@ -53,7 +53,7 @@ class _Snapshot(Struct, frozen=True):
     checked_at: float = 0.0
 
 
-class ContainerBackend(Backend[OptionsT], Files, Storage):
+class ContainerBackend(Backend[OptionsT], Files, SharedStorage):
     inline_limit: ClassVar[int]
     """The largest tar.gz, in bytes, that may travel inside the request."""
     max_env: ClassVar[int | None] = None

@@ -134,11 +134,11 @@ class Staging:
         named = found[1] if (found := _OURS.fullmatch(name)) else None
         if named and not re.fullmatch(f"{_WRITE_CHECK}[0-9a-f]+", named):
             return named
-        with self._sorting_errors():
-            try:
+        try:
+            with self._sorting_errors():
                 marks = self._store.get(self._folder + name, options={"head": True}).attributes
-            except FileNotFoundError:
-                return None
+        except (AuthError, Rejected):  # It has gone, or is a colleague's that we may not read.
+            return None
         return marks[_MARK] if re.fullmatch(_KEY, marks.get(_MARK, "")) else None
 
     def remove(self, urls: Sequence[str]) -> None:

@@ -10,6 +10,7 @@ from jobbridge.contract.backend import (
     Host,
     Inventory,
     Logs,
+    SharedStorage,
     Storage,
     Traits,
 )
@@ -74,6 +75,7 @@ __all__ = [
     "Rejected",
     "Resource",
     "Resources",
+    "SharedStorage",
     "State",
     "Storage",
     "Target",

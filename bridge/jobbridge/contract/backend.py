@@ -167,10 +167,14 @@ class Storage(ABC):
     def remove_objects(self, target: Target, urls: Sequence[str]) -> None:
         """Delete objects that `stale_objects` named."""
 
+
+class SharedStorage(Storage):
+    """Storage that other state folders may use too. `gc` deletes only what it can trace to a job
+    of its own, and lists the rest."""
+
+    @abstractmethod
     def object_key(self, target: Target, url: str) -> str | None:
-        """The key of the launch for which a stale object was written. `gc` deletes only what it
-        can trace to a job of its own, so an object with None is only listed."""
-        return None
+        """The key of the launch for which a stale object was written, if that can be told."""
 
 
 class ClusterBackend(Backend[OptionsT], Inventory):

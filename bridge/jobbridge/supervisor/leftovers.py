@@ -12,6 +12,7 @@ from jobbridge.contract import (
     Clusters,
     Handle,
     Inventory,
+    SharedStorage,
     Storage,
     Target,
     Unreachable,
@@ -31,6 +32,7 @@ from jobbridge.supervisor.takeover import revive
 
 TARGET_MEMORY = 90 * 24 * 3600.0
 """How long after its last job a target is still searched."""
+_UNNEEDED = "no job can still need it"
 _NOT_OURS = "it was made from another state folder"
 
 
@@ -105,15 +107,17 @@ class Leftovers:
 
     def _objects(self, target: Target, backend: Storage) -> Iterator[Leftover]:
         for url in backend.stale_objects(target):
+            remove = partial(backend.remove_objects, target, [url])
+            if not isinstance(backend, SharedStorage):
+                yield Leftover(None, target.backend, url, _UNNEEDED, remove)
+                continue
             key = backend.object_key(target, url)
             record = self._journal.get(job_id_in(key)) if key else None
             if not key or not self._is_ours(key, record):
                 why = _NOT_OURS if key else "nothing says which state folder made it"
                 yield Leftover(None, target.backend, url, why, None)
             elif record is None or not record.progress.open:
-                why = "no job can still need it"
-                remove = partial(backend.remove_objects, target, [url])
-                yield Leftover(job_id_in(key), target.backend, url, why, remove)
+                yield Leftover(job_id_in(key), target.backend, url, _UNNEEDED, remove)
 
     def _clusters(self, target: Target, backend: ClusterBackend[Any]) -> Iterator[Leftover]:
         """All are listed, since none expires. Only one that was meant to be gone is released."""
