@@ -120,6 +120,14 @@ def test_proxy_command_is_used(sshd, dot_ssh):
         assert gate.logins == 1
 
 
+def test_a_hosts_name_is_no_code_in_a_proxy_command(dot_ssh, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (dot_ssh / "config").write_text("ProxyCommand = echo %h\n")
+    with pytest.raises(AuthError, match="Unsafe %h"):
+        home_of(Login("a;>ran"))
+    assert not (tmp_path / "ran").exists()
+
+
 def test_a_circle_of_jumps_is_refused(sshd, dot_ssh):
     (dot_ssh / "config").write_text(f"Host *\n  ProxyJump {sshd.address}:{sshd.port}\n")
     with pytest.raises(AuthError, match="circle"):

@@ -16,13 +16,17 @@ from jobbridge_adapters.shared.ssh.options import Login
 
 _BEFORE_COMMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|\\.|(?<=\S)#|[^#])*""")
 _PROXIES = ("ProxyJump", "ProxyCommand")
-_ANY_KEY_TYPE = "+ssh-ed25519,ecdsa-sha2-nistp???,rsa-sha2-*"
-"""After the types that are known: a host with a key of another type would only hang up."""
 _USER_KNOWN_HOSTS = ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"]
 _GLOBAL_KNOWN_HOSTS = ["/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2"]
 
 
 class _Config(SSHClientConfig):
+    # A ProxyCommand is for a shell. asyncssh would split it into words.
+    _handlers = SSHClientConfig._handlers | {
+        "proxycommand": ("ProxyCommand", SSHClientConfig._set_string)
+    }
+    _shell_expand = SSHClientConfig._shell_expand | {"ProxyCommand"}
+
     def parse(self, path: Path) -> None:
         """Without a BOM, and the comments that OpenSSH allows at the end of a line."""
         lines = [_BEFORE_COMMENT.findall(line)[0] for line in _read(str(path)).splitlines()]
@@ -51,6 +55,7 @@ class Settings:
         self.jumps = self._proxy.get("ProxyJump")
         self.connect_timeout = cast(int, self._config.get("ConnectTimeout") or 20)
         self.key_name = cast(str, self._config.get("HostKeyAlias") or self.host)
+        self.names_key_types = bool(self._config.get("HostKeyAlgorithms"))
         self.known_hosts_files = self._known_hosts_files()
 
     def known_hosts(self) -> asyncssh.SSHKnownHosts:
@@ -68,13 +73,12 @@ class Settings:
         """What asyncssh takes from the config, and the keys to log in with."""
         base = asyncssh.SSHClientConnectionOptions(config=None, client_keys=None)
         base.config = self._config
-        command = (self._proxy.get("ProxyCommand") or "").lstrip("= ")
+        command = self._proxy.get("ProxyCommand")
         return asyncssh.SSHClientConnectionOptions(
             base,
             host=self.login.host,
             # asyncssh would use no shell, and take the command's warnings for the host's words.
             proxy_command=["/bin/sh", "-c", f"({command}) 2>/dev/null; :"] if command else None,
-            server_host_key_algs=() if self._config.get("HostKeyAlgorithms") else _ANY_KEY_TYPE,
             **self._keys(),
         )
 

@@ -88,6 +88,9 @@ async def _connect(
     except asyncssh.HostKeyNotVerifiable as error:
         raise _untrusted(settings, known, client.offered) from error
     except asyncssh.KeyExchangeFailed as error:
+        has_no_known_type = "host key" in error.reason and not settings.names_key_types
+        if has_no_known_type and _is_known(settings, known):
+            raise _untrusted(settings, known, " (of another type)") from error
         raise AuthError(f"{login} and jobbridge share no algorithm: {error.reason}") from error
     except asyncssh.PermissionDenied as error:
         raise _denied(login, error) from error
@@ -112,14 +115,19 @@ def _denied(login: Login, error: Exception) -> AuthError:
     )
 
 
+def _is_known(settings: Settings, known: asyncssh.SSHKnownHosts) -> bool:
+    return any(known.match(settings.key_name, "", None if settings.port == 22 else settings.port))
+
+
 def _untrusted(settings: Settings, known: asyncssh.SSHKnownHosts, offered: str) -> AuthError:
     login = settings.login
     if login.private_key or login.host_keys:
         return WrongHostKey(f"the host key of {login}{offered} isn't the one that it should have")
     file = next(iter(settings.known_hosts_files), os.devnull)
-    port = None if settings.port == 22 else settings.port
-    if any(known.match(settings.key_name, "", port)):
-        name = f"[{settings.key_name}]:{port}" if port else settings.key_name
+    if _is_known(settings, known):
+        name = (
+            settings.key_name if settings.port == 22 else f"[{settings.key_name}]:{settings.port}"
+        )
         return AuthError(
             f"the host key of {login} has changed{offered}, so this may be another machine. If "
             f"the change is expected, run `{shlex.join(['ssh-keygen', '-R', name, '-f', file])}` "
