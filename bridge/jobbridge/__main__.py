@@ -3,12 +3,15 @@
 import gc
 import os
 import sys
+import warnings
 from contextlib import suppress
 
 
 def main() -> None:
     # Start-up makes many objects and little garbage, and a collection would take some 10 ms.
     gc.set_threshold(20_000)
+    if not sys.warnoptions:  # An SDK's news of its own future would end up among our messages.
+        warnings.simplefilter("ignore", FutureWarning)
     try:
         _import_msgspec_lightly()
         from jobbridge.faces import cli
