@@ -1,6 +1,7 @@
 """VMs are made once, all or none, and are gone when their release says so."""
 
 import stat
+from contextlib import ExitStack
 
 import pytest
 
@@ -14,6 +15,7 @@ from jobbridge.contract import (
     Unreachable,
 )
 from jobbridge.testing import eventually
+from jobbridge_adapters.gce.api import Zone
 from tests.gce.direct import Job
 from tests.gce.fake import (
     FORBIDDEN,
@@ -149,6 +151,23 @@ def test_a_release_is_confirmed_only_when_the_vm_is_gone(direct, idle_gce):
         assert stat.S_IMODE(kept.stat().st_mode) == 0o600
     job.release()
     assert (idle_gce.vms, idle_gce.calls["Delete"], direct.kept()) == ({}, 1, [])
+
+
+def test_a_vm_that_goes_just_after_a_look_is_not_deleted_again(direct, idle_gce, monkeypatch):
+    job = made(direct)
+    with ExitStack() as hold:
+        hold.enter_context(idle_gce.holding_operations())
+        assert not direct.backend.release(job.handle, False)
+        read = Zone.operation
+
+        def read_once_it_is_done(zone, name):
+            hold.close()
+            eventually(lambda: read(zone, name).done)
+            return read(zone, name)
+
+        monkeypatch.setattr(Zone, "operation", read_once_it_is_done)
+        job.release()
+    assert idle_gce.calls["Delete"] == 1
 
 
 def test_a_delete_that_fails_says_why_and_is_tried_again(direct, idle_gce):

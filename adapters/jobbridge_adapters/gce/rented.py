@@ -128,7 +128,7 @@ class Rented(Supply):
         ]
 
     def switch_off(self, zone: Zone, key: str, vm: Vm) -> None:
-        if not self.is_changing(zone, key, vm.name):
+        if not self.was_changing(zone, key, vm.name):
             self.follow(key, vm.name, zone.stop(vm).name)
 
     def _insert(self, state: State, node: Node, planned: dict[str, Any]) -> None:
@@ -168,7 +168,7 @@ class Rented(Supply):
         with suppress(Missing):
             if keep:
                 self.switch_off(zone, key, vm)
-            elif not self.is_changing(zone, key, vm.name):
+            elif not self.was_changing(zone, key, vm.name):
                 self._delete(zone, key, vm)
         return False
 

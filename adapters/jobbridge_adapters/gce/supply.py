@@ -79,6 +79,11 @@ class Supply(ABC):
     def unfollow(self, key: str, vm: str) -> None:
         self._changes.pop((key, vm), None)
 
+    def was_changing(self, zone: Zone, key: str, vm: str) -> bool:
+        """For a caller that has just looked at the VM: an operation may have ended since."""
+        followed = (key, vm) in self._changes
+        return self.is_changing(zone, key, vm) or followed
+
     def is_changing(self, zone: Zone, key: str, vm: str) -> bool:
         """Whether the operation that is followed goes on. Raises if it has failed."""
         if (name := self._changes.get((key, vm))) is None:
