@@ -3,8 +3,8 @@
 import os
 import resource
 import signal
-import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -142,11 +142,12 @@ def test_no_request_is_lost_or_doubled_as_the_forker_retires(tmp_path, monkeypat
         def send(helper):
             return helper.start(["/bin/echo"], "/", {}, [out.fileno()] * 3)
 
-        for _ in range(20):
+        while accepted < 100:
             helper = forker.Forker()
             while not helper.gone:
-                accepted += send(helper)
-                subprocess.run(["true"] if accepted % 8 else ["sleep", "0.01"], check=True)
+                if send(helper):
+                    accepted += 1
+                    # Pauses on either side of the time after which it retires.
+                    time.sleep(accepted % 8 * 0.0004)
     eventually(lambda: not forkers())
-    assert accepted
     eventually(lambda: (tmp_path / "out").stat().st_size == accepted)
