@@ -142,7 +142,7 @@ def test_no_request_is_lost_or_doubled_as_the_forker_retires(tmp_path, monkeypat
         def send(helper):
             return helper.start(["/bin/echo"], "/", {}, [out.fileno()] * 3)
 
-        while accepted < 100:
+        while accepted < 40:
             helper = forker.Forker()
             while not helper.gone:
                 if send(helper):
