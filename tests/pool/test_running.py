@@ -163,6 +163,16 @@ def test_a_stop_reaches_every_process_and_kills_after_the_grace(pool):
     assert pool.backend.release(handle, False)
 
 
+def test_a_parent_has_its_sigterm_before_its_child_dies(pool):
+    # /proc lists the children, from 10 on, before their parent.
+    children = "for _ in $(seq 300); do sleep 600 & [ $! -lt 10 ] || : ${first:=$!}; done"
+    handle = pool.start(f"trap 'echo saved; exit' TERM; {children}; echo started; wait $first")
+    pool.await_log(handle)
+    pool.backend.stop(handle, 10)
+    pool.end(handle)
+    assert b"saved" in pool.log(handle)
+
+
 def test_a_container_that_does_not_end_itself_is_killed(pool, monkeypatch):
     monkeypatch.setattr(backend, "_LAST_RESORT", 0)
     handle = pool.start("sleep 0.2; kill -STOP $PPID; echo started; sleep 600")

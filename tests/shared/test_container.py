@@ -52,13 +52,13 @@ class Cloud(ContainerBackend):
         self.folder = folder
         self.processes = []
 
-    def start(self, launch, path=None, shell="sh", prelude=""):
+    def start(self, launch, path=None, shell="sh", prelude="", wrapper=()):
         self.validate(launch.job, launch.target)
         self.last = launch = replace(launch, prepared=self.prepare(launch))
         self.sent = self.command(launch, prelude=prelude)
         env = {"PATH": path or os.environ["PATH"], "TMPDIR": str(self.folder), **self.sent.env}
         with open(self.folder / "log", "wb") as log:
-            argv = [shutil.which(shell), "-c", self.sent.script]
+            argv = [*wrapper, shutil.which(shell), "-c", self.sent.script]
             process = subprocess.Popen(
                 argv, env=env, cwd=self.folder, stdout=log, stderr=log, start_new_session=True
             )
@@ -180,6 +180,22 @@ def test_sigterm_reaches_every_process_and_sigkill_follows(cloud, tmp_path, shel
     assert cloud.output == "polite\n"
     assert cloud.notes.cause == "signal"
     assert not any(map(alive, pids))
+
+
+def test_a_parent_has_its_sigterm_before_its_child_dies(cloud):
+    own_pids = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*own_pids, "true"]).returncode:
+        pytest.skip("a container's small process ids take a PID namespace, which isn't available")
+    on_a_busy_machine = "kill() { how=$1; shift; for id; do command kill $how $id; sleep 1; done; }"
+    # /proc lists the child, with an id just over 100, before its parent.
+    command = """
+        until [ "${!:-0}" -ge 99 ]; do true & wait; done
+        trap 'echo saved; exit' TERM
+        sleep 600 &
+        kill -TERM 1
+        wait"""
+    cloud.run(make_launch(command), prelude=on_a_busy_machine, wrapper=own_pids)
+    assert cloud.output == "saved\n"
 
 
 def test_what_a_finished_job_left_running_is_ended(cloud):

@@ -4,8 +4,7 @@
 # /jobbridge/ending gets the first reason for the job's end: exit, stop, deadline or signal.
 # The variables' prefix keeps them apart from the job's own.
 
-# Lists of process ids are split on purpose.
-# shellcheck shell=sh disable=SC2086
+# shellcheck shell=sh
 
 # Below, every process in sight counts as the job's, which is true only in a container.
 [ "$PPID" = 1 ] && [ "$0" = /jobbridge/entry.sh ] || exit 125
@@ -17,11 +16,10 @@ jb_end() {
 }
 
 jb_any_left() {
-    jb_left=''
     for jb_path in /proc/[0-9]*; do
-        case ${jb_path##*/} in 1 | "$$") ;; *) jb_left="$jb_left ${jb_path##*/}" ;; esac
+        case ${jb_path##*/} in 1 | "$$") ;; *) return 0 ;; esac
     done
-    [ -n "$jb_left" ]
+    return 1
 }
 
 jb_cause='' jb_status=''
@@ -47,11 +45,12 @@ PATH=/usr/bin:/bin:$PATH
 jb_end exit
 trap '' USR1 USR2 TERM INT HUP QUIT
 
+# All but init and this shell, at once: a parent whose child died first might end without its handler.
+kill -TERM -1
 jb_waited=0
-! jb_any_left || kill -TERM $jb_left
 while jb_any_left && [ "$jb_waited" -lt "$1" ]; do
     if sleep 0.1; then jb_waited=$((jb_waited + 1)); else sleep 1; jb_waited=$((jb_waited + 10)); fi
 done
-! jb_any_left || kill -KILL $jb_left
+kill -KILL -1
 [ -n "$jb_status" ] || { wait "$jb_job"; jb_status=$?; }
 exit "$jb_status"

@@ -105,17 +105,34 @@ jb_find() {
   done
   jb_grew=1
   while [ -n "$jb_grew" ]; do
-    jb_grew= jb_live=
+    jb_grew= jb_pairs=
     for jb_file in /proc/[0-9]*/stat; do
       read -r jb_line <"$jb_file" || continue
       set -- "${jb_line%% *}" ${jb_line##*) }
       case $jb_known in
-        *" $1 "*) [ "$2" = Z ] || jb_live="$jb_live $1" ;;
+        *" $1 "*) [ "$2" = Z ] || jb_pairs="$jb_pairs $1:$3" ;;
         *" $3 "*) jb_known="$jb_known$1 " jb_grew=1 ;;
       esac
     done
   done
+  jb_parents_first
 } 2>/dev/null
+
+# Sets jb_live from the PID:PARENT in jb_pairs. A parent whose child died first might end without
+# running its handler.
+jb_parents_first() {
+  jb_live=
+  for _ in $jb_pairs; do
+    jb_later=
+    for jb_pair in $jb_pairs; do
+      case $jb_pairs in
+        *" ${jb_pair#*:}:"*) jb_later="$jb_later $jb_pair" ;;
+        *) jb_live="$jb_live ${jb_pair%:*}" ;;
+      esac
+    done
+    jb_pairs=$jb_later
+  done
+}
 
 # SIGTERM to all of the job's processes, and SIGKILL after the grace. Time is in tenths of a second.
 jb_end_all() (
