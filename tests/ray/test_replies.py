@@ -101,6 +101,10 @@ def test_a_job_whose_node_has_left_keeps_its_exit_code(answering):
     assert "has left the Ray cluster" in problem
 
 
+def test_a_missing_state_that_comes_as_an_empty_file_is_no_fault(answering):
+    assert answering((200, b"")).fetch(ON_A_NODE, None, None, "") == []
+
+
 def test_an_error_that_older_versions_send_as_content_is_not_the_log(answering):
     missing = b"[get_logs] Fetch log error: A file is not found at: /logs/x"
     assert answering((200, missing)).read_log(ON_A_NODE, None, False).data == b""

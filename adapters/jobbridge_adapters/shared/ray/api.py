@@ -106,10 +106,10 @@ class JobsApi:
         return [name for names in kinds.values() for name in names]
 
     def read(self, node: str, path: str) -> bytes | None:
-        """A small file among a node's logs, or None if there is no such file."""
+        """A small file among a node's logs, or None if it is missing or empty."""
         response = self._open(node, path, int(READ_TIMEOUT) - 10, stream=False)
         if response.status_code == 200 and not response.content.startswith(_ERROR_IN_BAND):
-            return response.content
+            return response.content or None  # A busy dashboard sends a missing file as empty.
         if "A file is not found" in response.text:
             return None
         raise self._node_fault(node, response)
