@@ -24,6 +24,7 @@ from jobbridge.contract import (
 from jobbridge.testing import eventually
 from jobbridge_adapters.local.folder import LOG_CHUNK, RunFolder
 from jobbridge_adapters.shared import runner
+from tests.engines.namespaces import OWN_MOUNTS, unshare
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from("'\"\\$`\n"))
 
@@ -221,9 +222,7 @@ def test_a_full_disk_loses_neither_the_job_nor_its_exit_code(sandbox):
     state = sandbox.home / "backends" / "local"
     state.mkdir(parents=True)
     small_disk = 'mount -t tmpfs -o size=256k tmpfs "$0" && exec "$@"'
-    wrapper = ["unshare", "-rm", "sh", "-c", small_disk, str(state)]
-    if not shutil.which("unshare") or subprocess.run([*wrapper, "true"]).returncode:
-        pytest.skip("a small tmpfs can't be mounted here")
+    wrapper = unshare(OWN_MOUNTS, "a full disk", first=["sh", "-c", small_disk, str(state)])
     fill = 'cat /dev/zero >"$JOBBRIDGE_OUTPUT_DIR/big"; head -c 1000000 /dev/zero && exit 9'
     bridge = sandbox.run(sandbox.job(fill), wrapper=wrapper)
     assert bridge.ask("wait") == "status:Failed"

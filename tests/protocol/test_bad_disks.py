@@ -1,6 +1,5 @@
 """A job can be stopped whatever has happened to the disk or the journal."""
 
-import shutil
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -8,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from jobbridge.testing import eventually
+from tests.engines.namespaces import OWN_MOUNTS, unshare
 
 NAP = ("--", "sleep", "600")
 ON_A_FULL_DISK = """
@@ -23,9 +23,7 @@ until "$@" info sh --json | grep '"state": "Stopped"'; do sleep 0.05; done
 
 @pytest.mark.parametrize("how", ["echo stop >&3", "exec 3>&-", "kill -9 $!", '"$@" stop sh'])
 def test_a_full_disk(sandbox, how):
-    private_mounts = ["unshare", "--user", "--map-root-user", "--mount"]
-    if not shutil.which("unshare") or subprocess.run([*private_mounts, "true"]).returncode:
-        pytest.skip("a full disk is played with a mount namespace, which isn't available")
+    private_mounts = unshare(OWN_MOUNTS, "a full disk")
     done = subprocess.run(
         [*private_mounts, "sh", "-ec", ON_A_FULL_DISK, "sh", *sandbox.program],
         cwd=sandbox.work,

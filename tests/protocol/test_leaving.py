@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import pytest
 
 from jobbridge.testing import eventually
 from jobbridge.testing.kills import guardians, with_its_guardians
+from tests.engines.namespaces import OWN_PIDS, unshare
 
 STUBBORN = "setsid sh -c 'trap \"\" TERM; touch started; sleep 600' & sleep 600"
 UNTIL_GO = "echo first; touch started; until [ -e go ]; do sleep 0.02; done; echo second"
@@ -207,7 +207,6 @@ def test_with_bridge_and_guardian_gone_the_next_command_starts_a_guardian(sandbo
 
 
 # Each boot is a new PID namespace. In the second, strangers take every id that the first used.
-BOOT = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc", "sh", "-ec"]
 FIRST_BOOT = """
 "$@" run job-1.json --detach
 until [ -e started ]; do sleep 0.01; done
@@ -222,12 +221,12 @@ for pid in $strangers; do grep -q '^State:.[SRD]' /proc/$pid/status; done
 
 @pytest.mark.parametrize("command", ["stop", "attach --wait"])
 def test_after_a_reboot_the_job_ends_and_no_stranger_is_signalled(sandbox, command):
+    own_pids = unshare(OWN_PIDS, "a reboot")
+
     def boot(script, **env):
-        argv = [*BOOT, script, "boot", *sandbox.program]
+        argv = [*own_pids, "sh", "-ec", script, "boot", *sandbox.program]
         return subprocess.run(argv, cwd=sandbox.work, env=sandbox.env | env, timeout=60).returncode
 
-    if not shutil.which("unshare") or boot("true"):
-        pytest.skip("a reboot is played with PID namespaces, which aren't available")
     sandbox.job("echo $TOKEN; touch started; sleep 600", secrets=["TOKEN"])
     assert boot(FIRST_BOOT, TOKEN="hunter2-token") == 0
     last_pid = (sandbox.work / "last-pid").read_text()

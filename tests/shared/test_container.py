@@ -24,6 +24,7 @@ from jobbridge.contract import (
 )
 from jobbridge_adapters.shared.container import ContainerBackend
 from jobbridge_adapters.shared.notes import job_output, read_notes
+from tests.engines.namespaces import OWN_PIDS, unshare
 from tests.engines.s3 import s3, s3_service  # noqa: F401
 from tests.shared.launches import (
     StubHost,
@@ -183,9 +184,7 @@ def test_sigterm_reaches_every_process_and_sigkill_follows(cloud, tmp_path, shel
 
 
 def test_a_parent_has_its_sigterm_before_its_child_dies(cloud):
-    own_pids = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
-    if not shutil.which("unshare") or subprocess.run([*own_pids, "true"]).returncode:
-        pytest.skip("a container's small process ids take a PID namespace, which isn't available")
+    own_pids = unshare(OWN_PIDS, "a container")
     on_a_busy_machine = "kill() { how=$1; shift; for id; do command kill $how $id; sleep 1; done; }"
     # /proc lists the child, with an id just over 100, before its parent.
     command = """
