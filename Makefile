@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # CI pins the tested versions. Others don't, since those may have no wheels for a newer Python.
-INSTALL = -m pip install --quiet --disable-pip-version-check $(if $(PINS),--constraint $(PINS))
+OPTIONS = --quiet $(if $(PINS),--constraint $(PINS))
+PIP_INSTALL = -m pip install --disable-pip-version-check
+INSTALL = $*/bin/python $(PIP_INSTALL)
 
 .PHONY: demo test lint bench
 
@@ -19,7 +21,7 @@ lint: .venv/ready
 
 # A plain install rather than an editable one, since that is what users start.
 bench: .venv-bench/ready
-	.venv-bench/bin/python $(INSTALL) --no-deps --force-reinstall .
+	.venv-bench/bin/python $(PIP_INSTALL) --quiet --no-deps --force-reinstall .
 	tests/isolate.sh .venv-bench/bin/python -m benchmarks $(BENCHMARKS)
 
 .venv-demo/ready: PACKAGES = --editable . scikit-learn
@@ -31,5 +33,5 @@ bench: .venv-bench/ready
 %/ready: pyproject.toml $(PINS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jobbridge needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv $*
-	$*/bin/python $(INSTALL) $(PACKAGES)
+	$(INSTALL) $(OPTIONS) $(PACKAGES)
 	@touch $@
