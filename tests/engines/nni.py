@@ -28,13 +28,6 @@ from nni.tools.nnictl.nnictl import parse_args
 launcher._check_rest_server.__defaults__ = (120, None)
 parse_args()
 """
-# Likewise for the ten seconds that the manager gives the tuner, which a busy machine may need.
-_PATIENT_MANAGER = """
-const plain = globalThis.setTimeout;
-globalThis.setTimeout = Object.defineProperties(
-    (work, ms, ...rest) => plain(work, /did not connect/.test(work) ? 120000 : ms, ...rest),
-    Object.getOwnPropertyDescriptors(plain));
-"""
 
 
 def find_engine(name):
@@ -62,9 +55,9 @@ class Nni:
         path = [venv / "bin", Path(sys.executable).parent, sandbox.env["PATH"]]
         sandbox.env["PATH"] = os.pathsep.join(map(str, path))
         sandbox.env |= {"PYTHONPATH": str(own.parent), "HOME": str(sandbox.root)}
-        patience = sandbox.root / "patience.js"
-        patience.write_text(_PATIENT_MANAGER)
-        sandbox.env |= {"NODE_OPTIONS": f'--require "{patience}"', "OPENBLAS_NUM_THREADS": "1"}
+        sandbox.env["OPENBLAS_NUM_THREADS"] = "1"
+        # Else NNI makes its config in the venv on first use, where another test may see it empty.
+        sandbox.env["NNI_CONFIG_DIR"] = str(sandbox.root / "nni-config")
         self._manager = self._port = self.id = None
 
     def __enter__(self):

@@ -8,7 +8,6 @@ import os
 import shutil
 import subprocess
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -17,6 +16,7 @@ import requests
 
 from jobbridge.testing import eventually
 from tests.engines.daemon import free_ports
+from tests.shared.processes import command_lines
 
 ENVIRONMENT = Path(os.environ.get("JOBBRIDGE_TEST_ENGINES", "engines"), "ray").absolute()
 ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
@@ -96,11 +96,7 @@ class RayCluster:
 
     def processes(self):
         """The command line of each of the cluster's live processes, jobs' included."""
-        found = {}
-        for process in psutil.Process(self._process.pid).children(recursive=True):
-            with suppress(psutil.Error):
-                found[process] = process.cmdline()
-        return found
+        return command_lines(psutil.Process(self._process.pid).children(recursive=True))
 
     def files(self, pattern):
         """What matches under the session folders of both nodes."""

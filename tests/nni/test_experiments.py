@@ -7,6 +7,7 @@ import pytest
 
 from jobbridge.testing import eventually
 from tests.engines.nni import EXAMPLES
+from tests.shared.processes import command_lines
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -44,7 +45,7 @@ def test_the_dlc_example_runs_to_its_end_and_nnictl_stop_leaves_no_job(nni, dlc,
     assert_results_of_the_nni_trial(nni.trials(), 2)
     assert len(dlc.active()) == 2
     assert any(job.id in nni.get("trial-jobs")[0]["logPath"] for job in dlc.active())
-    launchers = [p.cmdline() for p in sandbox.processes() if "nni-dlc" in p.cmdline()]
+    launchers = [each for each in command_lines(sandbox.processes()).values() if "nni-dlc" in each]
     assert len(launchers) == 2
     assert dlc.secret not in str(launchers)
     nni.stop()
@@ -85,13 +86,15 @@ def test_an_unchanged_trial_runs_as_a_job(nni, dlc, sandbox):
 
 def test_an_assessor_stops_a_trial_of_the_example_early(nni, dlc, sandbox):
     # With the second, the loss never falls far enough for the job to end by itself.
-    space = {"lr": {"_type": "choice", "_value": [0.4, 1e-9]}}
+    # NNI may reorder results that come together, and judges only steps that the first trial had.
+    # So that one needs many more steps than one poll brings.
+    space = {"lr": {"_type": "choice", "_value": [0.15, 1e-9]}}
     start_with_trials(nni, dlc, sandbox, searchSpace=space, maxTrialNumber=2)
     nni.wait_until_done()
     good, bad = nni.trials()
     assert good["status"] == "SUCCEEDED"
-    assert [result["step"] for result in good["intermediate"]] == [1, 2, 3]
-    assert [result["default"] for result in good["final"]] == [pytest.approx(9 * 0.2**6)]
+    assert [result["step"] for result in good["intermediate"]] == list(range(1, 14))
+    assert [result["default"] for result in good["final"]] == [pytest.approx(9 * 0.7**26)]
     # NNI 3.0 notes why it stopped a trial only after it has named the trial's end.
     assert bad["status"] == ("USER_CANCELED" if nni.version == "3.0" else "EARLY_STOPPED")
     assert bad["intermediate"][0]["default"] == pytest.approx(9)

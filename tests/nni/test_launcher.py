@@ -14,6 +14,7 @@ from jobbridge.faces.nni.dlc_flags import job_of
 from jobbridge.testing import eventually
 from tests.dlc.fake import Fault
 from tests.nni.launching import FLAGS, Script, command_line
+from tests.shared.processes import showing
 
 
 @pytest.fixture
@@ -73,7 +74,7 @@ def test_each_flag_reaches_dlc_and_the_id_is_dlcs_own(dlc, sandbox, launch):
     written = sandbox.work / "rank-1"
     eventually(lambda: written.exists() and written.read_text() == 'a "b" $c=%s \u58f0')
 
-    assert not any(dlc.secret in " ".join(process.cmdline()) for process in sandbox.processes())
+    assert showing(dlc.secret, sandbox.processes()) == []
     assert launcher.ask("stop") == "status:Stopped"
     assert (job.status, launcher.process.wait(60)) == ("Stopped", 0)
     stored = b"".join(path.read_bytes() for path in sandbox.home.rglob("*") if path.is_file())

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from jobbridge.testing import Sandbox, eventually
 from tests.engines.docker import IMAGE, DockerEngine
 from tests.pool.direct import RUN_ON
 from tests.pool.registry import LOGIN, Registry
+from tests.shared.processes import kill_together
 
 pytestmark = pytest.mark.xdist_group("pool")
 
@@ -197,10 +197,7 @@ def test_gc_clears_up_after_bridge_and_guardian_are_killed_together(lab, sandbox
         node.relay.before = hold
     bridge = sandbox.start("run", sandbox.job(RUN_ON, targets=[lab.target]))
     assert reached.wait(60) if moment == "claimed" else bridge.read_id()
-    processes = sandbox.processes()
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in processes:
-            process.send_signal(number)
+    kill_together(sandbox.processes())
     killed.set()
     bridge.wait()
     assert lab.held() == 1

@@ -24,6 +24,7 @@ from jobbridge_adapters.shared.ray.node.layout import SEGMENT_SIZE
 from tests.engines.ray_front import Front
 from tests.ray.direct import Direct, launch_of, slowly
 from tests.shared.launches import write_files
+from tests.shared.processes import showing
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.timeout(400)]
 
@@ -195,7 +196,7 @@ def test_a_job_whose_ray_worker_dies_is_ended_and_lost(ray, cluster):
     )
     job.await_log("started")
     parents = [each.parent() for each, words in cluster.processes().items() if job.key in words]
-    (worker,) = [each for each in parents if each and "JobSupervisor" in " ".join(each.cmdline())]
+    (worker,) = showing("JobSupervisor", filter(None, parents))
     worker.kill()
     seen = job.end()
     assert seen.reason is Reason.LOST

@@ -10,6 +10,7 @@ from jobbridge.contract import Phase, Reason, Resources
 from jobbridge.testing import eventually
 from tests.ray.direct import PATIENCE, slowly
 from tests.shared.launches import read_files
+from tests.shared.processes import kill_together
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.timeout(400)]
 
@@ -106,10 +107,7 @@ def test_gc_releases_what_bridge_and_guardian_left(program, cluster, ray):
     bridge = program.run(program.job("echo started; sleep 600"), "--on", "ray")
     bridge.await_log("started", PATIENCE)
     ours = bridge.info()["native_id"]
-    processes = program.processes()
-    for signal in ("suspend", "kill"):
-        for process in processes:
-            getattr(process, signal)()
+    kill_together(program.processes())
     eventually(lambda: not program.processes())
 
     del program.env["RAY_ADDRESS"]  # The job's own address was kept.

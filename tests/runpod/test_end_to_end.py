@@ -17,6 +17,7 @@ from jobbridge.testing import eventually
 from tests.dlc.fake import FakeDlc
 from tests.runpod.fake import A100_PCIE, A100_SXM, NO_DISK, RTX_4090
 from tests.shared.launches import read_files
+from tests.shared.processes import kill_together
 
 EIGHT_OR_SO = {"gpu": "A100-80GB", "gpus": "6-8"}
 RING = [{"events": ["running"], "command": "cat >>rang; echo >>rang"}]
@@ -210,10 +211,7 @@ def test_gc_releases_our_orphan_and_touches_no_other_pod(bridges, runpod):
     bridge.await_log("up")
     ours = runpod.made[-1]
     # As in a power cut: the guardian can't act, since it dies with the bridge.
-    processes = bridges.processes()
-    for end in ("suspend", "kill"):
-        for process in processes:
-            getattr(process, end)()
+    kill_together(bridges.processes())
     eventually(lambda: not bridges.processes())
     listed = json.loads(bridges.cli("gc", "--json").stdout)
     assert {row["native_id"]: row["ours"] for row in listed} == {

@@ -3,14 +3,16 @@
 import json
 import os
 import shutil
-import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from jobbridge.testing import eventually
 from tests.engines.sshd import Sshd
+from tests.shared.processes import kill_together
 from tests.slurm.jobs import RUN_ON
 
 pytestmark = pytest.mark.xdist_group("slurm")
@@ -103,11 +105,12 @@ def test_gc_ends_a_job_whose_bridge_and_guardian_are_dead(rig, cluster, sandbox)
     other = cluster.run("sbatch", "--parsable", "--hold", "--wrap", "true")
     bridge = sandbox.run(sandbox.job(RUN_ON, targets=["lab"]))
     bridge.await_log("started")
-    ours = [each for each in sandbox.processes() if "SLURM_JOB_ID" not in each.environ()]
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in ours:
-            if process.is_running():
-                process.send_signal(number)
+    ours = []
+    for process in sandbox.processes():
+        with suppress(psutil.NoSuchProcess):
+            if "SLURM_JOB_ID" not in process.environ():
+                ours.append(process)
+    kill_together(ours)
     bridge.wait()
 
     elsewhere = {"JOBBRIDGE_HOME": str(sandbox.root / "elsewhere")}

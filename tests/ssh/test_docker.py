@@ -8,6 +8,7 @@ from jobbridge.testing import eventually
 from tests.engines.docker import IMAGE, DockerEngine
 from tests.engines.sshd import Sshd
 from tests.shared.launches import read_files, write_files
+from tests.shared.processes import showing
 from tests.ssh.hosts import folders, job_processes, pretend_gpus
 
 pytestmark = pytest.mark.xdist_group("ssh-docker")
@@ -80,7 +81,7 @@ def test_stop_reaches_every_process_and_docker_never_sees_a_secret(jobs, sshd, e
     stored = read_files(engine.folder / "data/containers") | read_files(sshd.home)
     assert any(name.endswith("config.v2.json") for name in stored)
     assert [name for name, data in stored.items() if secret.encode() in data] == []
-    assert [p for p in sshd.processes() if secret in " ".join(p.cmdline())] == []
+    assert showing(secret, sshd.processes()) == []
     assert run.stop().reason is Reason.STOPPED
     assert {"16 ready", "heard"} <= set(run.log().splitlines())
 

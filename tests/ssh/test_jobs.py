@@ -15,6 +15,7 @@ from jobbridge.testing import eventually
 from jobbridge_adapters.shared.ssh import host_jobs, status
 from tests.engines.sshd import Sshd
 from tests.shared.launches import image_with, read_files, write_files
+from tests.shared.processes import showing
 from tests.ssh.hosts import Jobs, folders, job_processes
 
 RUN_ON = "echo started; sleep 600"
@@ -63,7 +64,7 @@ def test_a_secret_is_on_no_command_line_and_in_no_file(jobs, sshd):
     secret = os.urandom(8).hex()
     run = jobs.start('echo "length ${#TOKEN}"; sleep 600', secrets={"TOKEN": secret})
     run.await_log("length 16")
-    assert [p for p in sshd.processes() if secret in " ".join(p.cmdline())] == []
+    assert showing(secret, sshd.processes()) == []
     assert [name for name, data in read_files(sshd.folder).items() if secret.encode() in data] == []
 
 

@@ -2,9 +2,8 @@
 
 import json
 
-import psutil
-
 from jobbridge.testing import eventually
+from tests.shared.processes import kill_together
 from tests.ssh.hosts import folders, job_processes
 
 RUN_ON = "echo started; sleep 600"
@@ -53,10 +52,7 @@ def test_after_a_reboot_the_job_is_lost_and_feeds_retries(sshd, rig, sandbox):
 def test_gc_finds_a_job_whose_bridge_and_guardian_were_killed(sshd, rig, sandbox):
     bridge = sandbox.run(sandbox.job(RUN_ON, targets=[rig.target]))
     bridge.await_log("started")
-    ours = sandbox.processes()
-    for act in (psutil.Process.suspend, psutil.Process.kill):
-        for process in ours:
-            act(process)
+    kill_together(sandbox.processes())
     bridge.wait()
     assert bridge.id in sandbox.cli("gc", "--yes").stdout
     assert (folders(sshd), job_processes(sshd)) == ([], [])

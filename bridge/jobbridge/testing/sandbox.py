@@ -22,12 +22,14 @@ TIMEOUT = float(os.environ.get("JOBBRIDGE_TEST_TIMEOUT", "60"))
 
 def eventually(condition: Callable[[], T | None], timeout: float = TIMEOUT, what: str = "") -> T:
     """Call `condition` until it gives something true, and return that."""
-    give_up, pause = time.monotonic() + timeout, 0.001
+    asked_at, pause = time.monotonic(), 0.001
+    give_up = asked_at + timeout
     while not (result := condition()):
-        if time.monotonic() > give_up:
+        if (now := time.monotonic()) > give_up:
             raise AssertionError(f"waited {timeout:g} s for {what or condition}")
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.1)
+        # A costly condition must leave the CPU to what it waits for.
+        time.sleep(max(pause, min(2 * (now - asked_at), 1.0)))
+        asked_at, pause = time.monotonic(), min(pause * 1.5, 0.1)
     return result
 
 

@@ -56,8 +56,11 @@ class Guest:
         self._stack.enter_context(self.sshd)
 
     def write(self, name, text):
-        (self.folder / name).write_text(text)
-        os.chown(self.folder / name, UID, UID)
+        """All at once, since the guest may be reading the file."""
+        scratch = self.folder / f"{name}.new"
+        scratch.write_text(text)
+        os.chown(scratch, UID, UID)
+        scratch.replace(self.folder / name)
 
     def calls(self, *tools):
         lines = (self.folder / "calls").read_text().splitlines()

@@ -9,7 +9,9 @@ if [ -e "$GUEST/fails-$tool" ]; then
 fi
 case $tool in
     sudo) shift && exec "$@" ;; # With no more rights than before.
-    poweroff | shutdown | reboot) echo stopping >"$GUEST/system" && : >"$GUEST/$tool" ;;
+    poweroff | shutdown | reboot)
+        echo stopping >"$GUEST/system.$$" && mv "$GUEST/system.$$" "$GUEST/system" && : >"$GUEST/$tool"
+        ;;
     systemctl) [ "$1" != is-system-running ] || cat "$GUEST/system" ;;
     mountpoint) [ -e "$GUEST/mounted" ] ;;
     sleep) read -r _ <"$GUEST/alarm" || : ;; # Only the startup script's.
