@@ -25,6 +25,7 @@ from jobbridge.testing import eventually
 from jobbridge_adapters.local.folder import LOG_CHUNK, RunFolder
 from jobbridge_adapters.shared import runner
 from tests.engines.namespaces import OWN_MOUNTS, unshare
+from tests.shared.processes import showing
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from("'\"\\$`\n"))
 
@@ -60,7 +61,7 @@ def test_a_command_may_be_longer_than_an_argument(jobs):
 def test_a_secret_is_in_no_file_and_no_command_line(jobs):
     run = jobs.start('echo "${#TOKEN}"; sleep 600', secrets={"TOKEN": "hunter2"}).await_log("7")
     assert "hunter2" not in repr([jobs.backend.plan(run.launch), run.handle])
-    assert "hunter2" not in repr([p.as_dict(["cmdline"]) for p in jobs.sandbox.processes()])
+    assert showing("hunter2", jobs.sandbox.processes()) == []
     assert not any(b"hunter2" in p.read_bytes() for p in run.folder.rglob("*") if p.is_file())
     assert run.folder.stat().st_mode & 0o777 == 0o700
 
@@ -233,3 +234,16 @@ def test_the_runner_passes_shellcheck():
     shellcheck = shutil.which("shellcheck") or pytest.skip("shellcheck is not installed")
     done = subprocess.run([shellcheck, runner.PATH], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("command", "little"),
+    [
+        ("echo done", True),
+        ("head -c 1000000 /dev/zero", False),
+        ('touch "$JOBBRIDGE_OUTPUT_DIR/model"', False),
+        ("kill -KILL $PPID", False),
+    ],
+)
+def test_a_job_leaves_little_only_if_nothing_can_take_long(jobs, command, little):
+    assert jobs.start(command).end().leaves_little is little

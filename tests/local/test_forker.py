@@ -14,18 +14,13 @@ from jobbridge.testing import eventually
 from jobbridge_adapters.local import forker, spawn
 from jobbridge_adapters.shared import runner
 from tests.local.jobs import Jobs
+from tests.shared.processes import showing
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has subreapers")
 
 
 def forkers():
-    def is_forker(process):
-        try:
-            return any("forker_main" in word for word in process.cmdline())
-        except psutil.NoSuchProcess:
-            return False
-
-    return list(filter(is_forker, psutil.Process().children()))
+    return showing("forker_main", psutil.Process().children())
 
 
 @pytest.fixture
@@ -122,6 +117,12 @@ def test_what_cant_start_is_still_refused_with_its_cause(jobs, burst):
         jobs.start("true", workdir="/no/such/folder")
     with pytest.raises(Rejected, match="too large"):
         jobs.start("true", env={"BIG": "x" * 200_000})
+
+
+@pytest.mark.parametrize("env", [{"CUT": "a\0b"}, {"A=B": "c"}])
+def test_a_variable_that_would_arrive_as_another_is_refused(jobs, burst, env):
+    with pytest.raises(Rejected, match=r"null byte|illegal environment"):
+        jobs.start("true", env=env)
 
 
 def test_a_fault_after_the_handover_is_in_the_log(jobs, burst, tmp_path):

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -16,6 +15,7 @@ from jobbridge.contract import Reason
 from jobbridge.testing import eventually
 from jobbridge_adapters.local import spawn
 from jobbridge_adapters.shared import runner
+from tests.shared.processes import command_lines, kill_together, showing
 
 SHELLS = {"dash": ("dash",), "bash": ("bash", "--posix"), "busybox": ("busybox", "sh")}
 WITH_PROC = [f"{shell}-{way}" for shell in SHELLS for way in ("subreaper", "mark")]
@@ -48,17 +48,15 @@ def variant(request, monkeypatch, tmp_path):
 
 
 def sleeps(sandbox):
-    found = []
-    for process in sandbox.processes():
-        with suppress(psutil.Error):
-            found += [process] * (process.cmdline()[:1] == ["sleep"])
-    return found
+    running = command_lines(sandbox.processes())
+    return [process for process, words in running.items() if words[:1] == ["sleep"]]
 
 
 def runner_and_controller(run):
     """For a job whose first line of output is its $PPID."""
     main = psutil.Process(int(run.log().split()[0]))
-    (controller,) = (child for child in main.children() if runner.PATH in child.cmdline())
+    children = command_lines(main.children())
+    (controller,) = (child for child, words in children.items() if runner.PATH in words)
     return main, controller
 
 
@@ -70,13 +68,31 @@ def test_the_exit_code_is_the_commands(jobs, command, code):
     assert (seen.reason, seen.exit_code) == (Reason.EXIT_CODE, code)
 
 
-def test_the_job_starts_clean(jobs):
+def test_a_missing_program_is_named(jobs):
+    run = jobs.start(("no-such-program",))
+    run.end()
+    assert "no-such-program: not found" in run.log()
+
+
+def test_killing_a_program_by_its_name_spares_the_runner(jobs, tmp_path):
+    program = tmp_path / "träin.sh"
+    program.write_text("#!/bin/sh\necho ready; sleep 600\n")
+    program.chmod(0o700)
+    run = jobs.start((str(program),))
+    eventually(lambda: "ready" in run.log())
+    kill_together(showing(str(program), jobs.sandbox.processes()))
+    seen = run.end()
+    assert (seen.reason, seen.exit_code) == (Reason.EXIT_CODE, 137)
+
+
+@pytest.mark.parametrize("setup", [None, ":"])
+def test_the_job_starts_clean(jobs, setup):
     """Whatever the bridge ignores, blocks or holds open."""
     ignored = {n: signal.signal(n, signal.SIG_IGN) for n in (signal.SIGHUP, signal.SIGINT)}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
-        signals = jobs.start(("grep", "^Sig[BI]", "/proc/self/status"))
-        files = jobs.start(("sh", "-c", "ls /proc/$$/fd; readlink /proc/$$/fd/0"))
+        signals = jobs.start(("grep", "^Sig[BI]", "/proc/self/status"), setup=setup)
+        files = jobs.start(("sh", "-c", "ls /proc/$$/fd; readlink /proc/$$/fd/0"), setup=setup)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in ignored.items():
@@ -86,10 +102,11 @@ def test_the_job_starts_clean(jobs):
     assert files.log().split() == ["0", "1", "2", "/dev/null"]
 
 
-def test_the_runners_variables_and_the_jobs_keep_apart(jobs):
+@pytest.mark.parametrize("setup", [None, "/bin/sleep 600 &"])
+def test_the_runners_variables_and_the_jobs_keep_apart(jobs, setup):
     names = "code mark grace adopts self pid found known seen queue round cause timer sleeper path"
     env = dict.fromkeys(names.split(), "1 *") | {"PATH": "/nowhere", "LC_ALL": "POSIX"}
-    run = jobs.start(("/usr/bin/env", "-0"), setup="/bin/sleep 600 &", env=env, run_limit=600)
+    run = jobs.start(("/usr/bin/env", "-0"), setup=setup, env=env, run_limit=600)
     assert run.end().exit_code == 0
     seen = dict(entry.split("=", 1) for entry in run.log().split("\0")[:-1])
     assert env.items() <= seen.items()
@@ -100,9 +117,10 @@ def test_the_runners_variables_and_the_jobs_keep_apart(jobs):
     assert jobs.sandbox.processes() == []
 
 
-def test_a_stop_straight_after_launch_needs_no_grace(jobs):
+@pytest.mark.parametrize("command", ["sleep 600; sleep 600", ("sleep", "600")])
+def test_a_stop_straight_after_launch_needs_no_grace(jobs, command):
     for delay in (0, 0.002, 0.004, 0.008):
-        run = jobs.start("sleep 600; sleep 600", run_limit=600)
+        run = jobs.start(command, run_limit=600)
         time.sleep(delay)  # to land on different steps of the start
         seen = run.stop(grace=600)
         assert (seen.reason, seen.exit_code) == (Reason.STOPPED, 143)

@@ -121,6 +121,7 @@ class LocalBackend(Backend[LocalOptions], Logs, Files, Events, Inventory, Catalo
         mark, grace = runner.new_mark(), request["stop_grace"]
         adopts = spawn.subreaper_call() is not None
         arguments = runner.run_arguments(mark, grace, folder.path, request["deadline"], adopts)
+        arguments.append("execs" if runner.only_execs(launch.job) else "")
         with ExitStack() as stack:
             claims: Sequence[int] = ()
             if launch.candidate.gpus:

@@ -9,10 +9,13 @@ import fcntl
 import os
 from contextlib import suppress
 
+from msgspec import structs
+
 from jobbridge.contract import LogChunk, Observation, Phase
 from jobbridge_adapters.shared import runner
 
 LOG_CHUNK = 1_000_000
+SHORT_LOG = 50_000
 
 
 class RunFolder:
@@ -46,7 +49,9 @@ class RunFolder:
             return {}
 
     def alive(self) -> bool:
-        return self.observe().phase is Phase.RUNNING
+        with suppress(FileNotFoundError), open(self.file("status"), "rb", buffering=0) as file:
+            return _is_locked(file.fileno())
+        return False
 
     def wait(self) -> None:
         """Block until the runner is no more."""
@@ -65,14 +70,19 @@ class RunFolder:
         try:
             started_at = os.stat(self.file("job.sh")).st_mtime
             with open(self.file("status"), "rb", buffering=0) as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
+                if _is_locked(file.fileno()):
                     return Observation(Phase.RUNNING, "running", started_at=started_at)
                 status = file.read().decode(errors="replace")
-                return runner.outcome(status, started_at, os.fstat(file.fileno()).st_mtime)
+                seen = runner.outcome(status, started_at, os.fstat(file.fileno()).st_mtime)
         except FileNotFoundError:
             return Observation(Phase.GONE, message=f"{self.path} is gone")
+        little = runner.left_nothing(status) and self._holds_little()
+        return structs.replace(seen, leaves_little=little)
+
+    def _holds_little(self) -> bool:
+        with suppress(OSError), os.scandir(self.output) as outputs:
+            return next(outputs, None) is None and os.stat(self.file("log")).st_size <= SHORT_LOG
+        return False
 
     def ask_to_stop(self, grace: float) -> bool:
         """Tell the runner to end the job, and say whether it is there to listen."""
@@ -114,3 +124,11 @@ class RunFolder:
         for folder in reversed(folders):
             with suppress(FileNotFoundError):
                 os.rmdir(folder)
+
+
+def _is_locked(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False

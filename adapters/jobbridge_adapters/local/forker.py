@@ -20,7 +20,7 @@ LARGEST = 100_000
 IDLE_FOR = 0.5
 
 _PROGRAM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "forker_main.py")
-_INHERITED = re.compile(rb"(?m)^(?:Umask|[UG]id|Groups|Cap...|NoNewPrivs|Cpus_allowed):.*")
+_INHERITED = re.compile(rb"\n(?:Umask|[UG]id|Groups|Cap...|NoNewPrivs|Cpus_allowed):.*")
 
 
 class Forker:
@@ -55,8 +55,10 @@ class Forker:
         The descriptors stay open on their way, and with them any lock. What may well fail is left
         to the caller, who can then say why.
         """
-        packet = marshal.dumps(([*map(os.fsencode, argv)], os.fsencode(cwd), env))
-        if len(packet) > LARGEST or b"" in env or not os.access(cwd, os.X_OK):
+        arguments, entries = [*map(os.fsencode, argv)], [*map(b"=".join, env.items())]
+        packet = marshal.dumps((os.fsencode(cwd), arguments, entries))
+        would_be_cut = b"\0" in b"".join(arguments + entries) or b"=" in b"".join(env)
+        if len(packet) > LARGEST or would_be_cut or not os.access(cwd, os.X_OK):
             return False
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", standard))
         with self._lock, suppress(OSError):  # It isn't ready yet, is far behind, or has retired.
@@ -76,6 +78,10 @@ class Forker:
 
 def _inheritance() -> tuple[object, ...]:
     """What a child would take from this process now. The forker's is from when it began."""
-    with open("/proc/self/status", "rb") as status, open("/proc/self/limits", "rb") as limits:
-        priority = os.getpriority(os.PRIO_PROCESS, os.getpid())
-        return _INHERITED.findall(status.read()), limits.read(), priority
+    priority = os.getpriority(os.PRIO_PROCESS, os.getpid())
+    return _INHERITED.findall(_read("/proc/self/status")), _read("/proc/self/limits"), priority
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read(1 << 16)

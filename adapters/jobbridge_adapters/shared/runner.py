@@ -37,6 +37,11 @@ def job_script(job: Job) -> str:
     return "\n".join(lines) + "\n"
 
 
+def only_execs(job: Job) -> bool:
+    """Whether `job_script` runs none of the user's text in its shell."""
+    return not (job.setup or isinstance(job.command, str))
+
+
 def new_mark() -> str:
     return os.urandom(12).hex()
 

@@ -1,13 +1,14 @@
 #!/bin/sh
 # Runs one job, records its output and exit status, and ends every process that it started.
 #
-#   sh runner.sh run   MARK GRACE FOLDER DEADLINE ADOPTS
+#   sh runner.sh run   MARK GRACE FOLDER DEADLINE ADOPTS [EXECS]
 #   sh runner.sh sweep MARK GRACE
 #
 # MARK      letters and digits unique to this launch; the job carries JOBBRIDGE_RUN_<MARK>
 # GRACE     seconds from SIGTERM to SIGKILL
 # DEADLINE  seconds after which the job is ended unasked; empty for never
 # ADOPTS    non-empty if the launcher made this process a child subreaper
+# EXECS     non-empty if job.sh does nothing but `exec` a program, and so needs no shell of its own
 # FOLDER    is made by the launcher, and holds:
 #   job.sh   the script, which runs in the runner's own environment and current folder
 #   control  a FIFO; the line `stop GRACE` ends the job. The launcher hands it over open, as
@@ -21,6 +22,7 @@
 # a lock on it tells whether the job lives. `sweep` ends a job whose runner was killed.
 #
 # The runner assigns no variable before the job starts, since any name may be one of the job's.
+# Its arguments hold nothing of the command, or a `pkill -f` meant for the job would hit it too.
 # Descriptors: 3 writes and 4 reads `control`, 5 is the lock, 6 writes and 7 reads `pipe`.
 
 # Lists of process ids are split on purpose.
@@ -38,11 +40,17 @@ run() {
     (
         on_signals -
         export "JOBBRIDGE_RUN_$1=1"
-        exec /bin/sh -c 'echo started >&3; exec 3>&-; . "$1"' sh "$3/job.sh" >&6 2>&6 5<&- 6>&-
+        exec >&6 2>&6 5<&- 6>&-
+        [ -n "$6" ] || exec /bin/sh -c 'echo started >&3; exec 3>&-; . "$1"' sh "$3/job.sh"
+        echo started >&3
+        exec 3>&-
+        # shellcheck disable=SC1091
+        . "$3/job.sh"
     )
     code=$?
+    exec 6>&-
     record "$3" "exited $code"
-    exec 3>&- 6>&-
+    exec 3>&-
     wait $!
     case $? in
         0) record "$3" "ended $code" ;;
@@ -105,14 +113,14 @@ copy_output() {
     while cat; [ $? -eq 1 ]; do :; done
 }
 
-# The copier is normally a moment behind the job, too short a time to start a sleep for. If it
-# stays, something still has the pipe: a process that hid its mark by being in the middle of an
-# exec, or one out of reach, which isn't waited for without end.
+# The copier is normally a moment behind the job, and an empty subshell is the cheapest way to let
+# it have the CPU. If it stays, something still has the pipe: a process that hid its mark by being
+# in the middle of an exec, or one out of reach, which isn't waited for without end.
 await_copier() {
     tries=0
-    while kill -0 "$copier" && [ $((tries += 1)) -le 350 ]; do
-        [ "$tries" -gt 300 ] || continue
-        nap $((tries - 300))
+    while kill -0 "$copier" && [ $((tries += 1)) -le 53 ]; do
+        if [ "$tries" -le 3 ]; then (:) && continue; fi
+        nap $((tries - 3))
         end_job
     done
 }
@@ -140,9 +148,9 @@ end_job() {
     known='' seen='' waiting=''
     [ -n "$adopts" ] || seen=unknown
     if [ -r /proc/self/stat ]; then
-        read -r self _ _ _ _ session _ </proc/self/stat
+        for self in /proc/self/task/*; do self=${self##*/} has_proc=1; done
     else
-        self=$(exec /bin/sh -c 'echo $PPID') session=''
+        self=$(exec /bin/sh -c 'echo $PPID') has_proc=''
     fi
     any_left || return 0
     terminate
@@ -226,7 +234,7 @@ any_left() {
 # with the same id.
 scan() {
     queue=$known found='' running='' blocking='' seen='' known=''
-    if [ -n "$session" ]; then scan_proc; else scan_ps; fi
+    if [ -n "$has_proc" ]; then scan_proc; else scan_ps; fi
 }
 
 keep() { # PID START STATE
@@ -246,6 +254,7 @@ scan_proc() {
     # A subreaper has every orphan as its child. Otherwise the mark and the session tell.
     [ -n "$adopts" ] || for path in $(
         grep -ls "JOBBRIDGE_RUN_$mark=" /proc/[0-9]*/environ
+        read -r _ _ _ _ _ session _ </proc/self/stat
         [ "$session" != $$ ] || grep -ls ") . [0-9]* [0-9]* $$ [^)]*\$" /proc/[0-9]*/stat
     ); do
         path=${path%/*}

@@ -40,7 +40,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     bills_until_release: bool = False
     """The machine is billed after its command has ended."""
     on_this_machine: bool = False
-    """Calls cost next to nothing and, but for `fetch` and `release`, return at once."""
+    """Calls cost next to nothing and, but for `fetch` and `release`, return at once. No job
+    outlasts this machine, so a launch doesn't wait for its key to reach the disk."""
     rate_limit: float | None = None
     """The default for the target's `rate_limit`: requests a second, from the whole host."""
     burst: float = 1.0
@@ -51,6 +52,9 @@ class Traits(Struct, frozen=True, kw_only=True):
     """How long after the job's end its last output may still be arriving."""
     call_timeout: float = 120.0
     """When the supervisor gives up on a method. `prepare` and `fetch` get far longer."""
+    quickest_poll: float = 0.4
+    """The time between polls just after a change, from which it grows. Less suits a poll that
+    burdens no service."""
 
 
 class Host(Protocol):

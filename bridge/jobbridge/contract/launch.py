@@ -108,6 +108,9 @@ class Observation(Struct, frozen=True):
     refused: Literal["candidate", "target"] | None = None
     """With BACKEND_ERROR, for a launch that was accepted and then turned down before its command
     began: what the hunt drops, as it does for `Unfit` and `Rejected`."""
+    leaves_little: bool = False
+    """With ENDED, from a backend `on_this_machine`: there is so little to collect and remove that
+    `read_log`, `release` and, for a job that names no `artifacts`, `fetch` return at once."""
 
 
 class LogChunk(Struct, frozen=True):

@@ -58,6 +58,7 @@ class Journal:
         self._path = home.journal
         self._copies = Copies(home)
         self._in_memory = in_memory
+        self._copied_ahead: set[str] = set()
         home.folder()
         with self._errors():
             # Made here for its mode, which SQLite gives its side file too. O_EXCL, since
@@ -123,6 +124,23 @@ class Journal:
         finally:
             self._update_copies(records, journal_has_them=saved)
 
+    def note_launch(self, record: Record) -> bool:
+        """Tell a successor of a launch without waiting for the disk, and say whether that worked.
+        It is enough for a job that can't outlast this machine."""
+        if noted := self._copies.write(record):
+            self._copied_ahead.add(record.id)
+        return noted
+
+    def tidy_copies(self, bridge: str) -> None:
+        """After a bridge that may have been killed between a commit and the copies' update."""
+
+        def is_over(job_id: str) -> bool:
+            query = "SELECT 1 FROM jobs WHERE id = ? AND bridge = ? AND NOT open"
+            return job_id.isascii() and bool(self._run(query, job_id, bridge))
+
+        if not self._in_memory:
+            self._copies.tidy(is_over)
+
     def hold(self, job_id: str, bridge: str) -> None:
         self._run(
             "INSERT OR IGNORE INTO holds SELECT id, ? FROM jobs WHERE id = ? AND open",
@@ -169,8 +187,14 @@ class Journal:
         return next(iter(self._records(clause, scope, key)), None)
 
     def open_jobs(self, bridge: str) -> list[Record]:
+        """With the launches that were noted and not yet saved."""
         clause = "INDEXED BY open_jobs WHERE open AND bridge = ? ORDER BY number"
-        return self._records(clause, bridge)
+        records = self._records(clause, bridge)
+        for record in records:
+            copy = self._copies.read(record.id)
+            if copy is not None and copy.progress.launches > record.progress.launches:
+                record.progress = copy.progress
+        return records
 
     def busy_bridges(self) -> dict[str, str]:
         """The bridges that have open jobs, each with its host."""
@@ -224,6 +248,11 @@ class Journal:
         )
         return SweepTotals(Bounds(budget, max_running), closed + base, rate, int(occupying))
 
+    def billing_jobs(self, sweep: str, apart_from: str) -> list[Record]:
+        """The jobs that make up the `cost_rate` of `sweep_totals`."""
+        clause = "WHERE open AND sweep = ? AND bridge != ? AND cost_rate > 0"
+        return self._records(clause, sweep, apart_from)
+
     def _update(self, record: Record, now: float) -> None:
         progress = record.progress
         self._run(
@@ -235,7 +264,9 @@ class Journal:
 
     def _update_copies(self, records: list[Record], journal_has_them: bool) -> None:
         for record in records:
-            if not journal_has_them or record.progress.stage is Stage.LAUNCHING:
+            has_copy = record.id in self._copied_ahead
+            self._copied_ahead.discard(record.id)
+            if not journal_has_them or (record.progress.stage is Stage.LAUNCHING and not has_copy):
                 self._copies.write(record)
             elif not record.progress.open:
                 self._copies.discard(record.id)
@@ -284,6 +315,5 @@ class Journal:
                 raise JournalDamaged(f"{message}. {advice}") from error
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
                 message += ". A process that has it open may be suspended: resume or end that"
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
                 raise JournalBusy(message) from error
             raise JournalError(message) from error

@@ -73,13 +73,14 @@ class ExceptionLog:
 
 
 def _signature(error: BaseException) -> list[object]:
-    """Where and what, but not the text, which changes with every request id."""
+    """Where and what, but not the text, which changes with every request id. Each place counts
+    once, since an error that is kept and raised again adds its places to its traceback again."""
     parts: list[object] = [type(error), type(error.__cause__)]
     frame = error.__traceback__
     while frame is not None:
         parts.append((frame.tb_frame.f_code, frame.tb_lineno))
         frame = frame.tb_next
-    return parts
+    return list(dict.fromkeys(parts))
 
 
 def _is_power_of_ten(count: int) -> bool:

@@ -13,7 +13,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from threading import Thread
+from threading import Event, Thread
 
 from jobbridge.journal.home import Home
 
@@ -69,16 +69,22 @@ class Presence:
             with suppress(FileExistsError):
                 os.mkfifo(path, 0o600)
             descriptor = os.open(path, os.O_RDWR)
+            waker = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         except OSError:  # Some file systems have no FIFOs.
             return lambda: None
 
+        ended = Event()
+
         def read() -> None:
             with open(descriptor, encoding="ascii", errors="replace") as bell:
-                while words := bell.readline().split():
+                while (words := bell.readline().split()) and not ended.is_set():
                     heard(words)
 
         def end() -> None:
-            os.write(descriptor, b"\n")
+            ended.set()
+            with suppress(BlockingIOError):  # A full FIFO wakes the reader anyway.
+                os.write(waker, b"\n")
+            os.close(waker)
 
         Thread(target=read, name="bell", daemon=True).start()
         return end
