@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from jobbridge.contract import (
     Backend,
@@ -230,3 +230,9 @@ class SimulatedBackend(Backend, Logs, Files):
             ended_at=machine.ends_at,
             refused=machine.refused,
         )
+
+
+def set_traits(monkeypatch, **traits):
+    monkeypatch.setattr(
+        SimulatedBackend, "traits", structs.replace(SimulatedBackend.traits, **traits)
+    )

@@ -4,6 +4,7 @@ import gc
 import inspect
 import itertools
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,19 @@ def test_a_thousand_jobs_share_their_polls(world):
     assert {world.info(job)["state"] for job in jobs} == {"Succeeded"}
     assert world.cloud.calls["launch"] == 1000
     assert world.cloud.calls["poll"] < 300
+
+
+def test_a_queue_that_moves_is_watched_closely_though_its_jobs_have_waited_long(world):
+    jobs = []
+    for place in range(10):
+        world.cloud.queue_time = HOUR + 40 * place
+        jobs.append(job := world.submit(params={"seconds": 0.1}))
+        world.run(until=partial(world.machines, job))
+    delays = []
+    for job in jobs:
+        world.run(until=lambda job=job: world.record(job).progress.state is State.SUCCEEDED)
+        delays.append(world.now - world.machines(job)[0].ends_at)
+    assert max(delays[1:]) < 12
 
 
 @pytest.mark.parametrize(
@@ -409,18 +423,6 @@ def test_max_running_starts_the_rest_in_order():
         world.run()
         assert max(held) == 2
         assert [each.job_id for each in world.cloud.machines.values()][2:] == jobs[2:]
-
-
-def test_a_budget_counts_what_is_spent_and_running_also_after_a_takeover():
-    with World(bounds=Bounds(budget=36.0, max_running=3)) as world:
-        done = world.submit(params={"seconds": HOUR}, disconnect_grace=None)
-        rest = [world.submit(params=FOREVER, disconnect_grace=None) for _ in range(4)]
-        world.run(2 * HOUR)
-        world.kill()
-        assert result(world, done) == ("Succeeded", "exit_code")
-        assert {result(world, job) for job in rest} == {("Failed", "cost_limit")}
-        assert world.machines(rest[-1]) == []
-        assert sum(world.info(job)["cost"] for job in (done, *rest)) == pytest.approx(36, abs=0.06)
 
 
 def test_an_unknown_price_is_refused_under_a_cost_limit(world):

@@ -1,5 +1,7 @@
 """A target that has room, but needs time."""
 
+from pathlib import Path
+
 from jobbridge.contract import NotReady, Target
 from tests.simulation.world import START, TARGET, World
 
@@ -17,3 +19,5 @@ def test_the_job_is_accepted_and_waits_there_rather_than_try_the_next_target():
         world.run()
         assert world.info(job)["state"] == "Succeeded"
         assert [machine.zone for machine in world.machines(job)] == ["a"]
+        logged = Path(world.home.job_dir(job), "simulated_exception.log").read_text()
+        assert logged.count("Traceback") == 1, "the one error was raised hundreds of times"

@@ -13,10 +13,9 @@ import jobbridge
 from jobbridge import BridgeError, Client, Info, State
 from jobbridge.supervisor import pace, placement
 from jobbridge.testing import eventually
-from tests.sweeps.scripts import start_python
+from tests.sweeps.scripts import GATED, start_python
 
 NAP = {"command": "sleep 600"}
-GATED = "until [ -e go ]; do sleep 0.02; done"
 
 
 @pytest.fixture
@@ -137,18 +136,20 @@ def test_an_argument_of_the_wrong_type_is_named(client):
 
 def test_leaving_the_block_is_a_disconnect(here):
     with ThreadPoolExecutor() as pool, pytest.raises(ZeroDivisionError), Client() as client:
-        stopped, kept = client.submit(NAP), client.submit({"command": GATED})
+        stopped, kept = client.submit(NAP), client.submit({"command": f"{GATED}; echo over"})
         kept.detach()
         waiting = pool.submit(kept.wait)
         raise ZeroDivisionError
     assert (stopped.wait().reason, kept.info().state) == ("disconnected", "Running")
+    assert list(kept.logs()) == list(kept.metrics()) == []
     for call in (waiting.result, kept.wait, kept.stop, lambda: client.submit(NAP)):
         with pytest.raises(BridgeError, match="closed"):
             call()
     client.close()
     here.write("go", "")
     eventually(lambda: kept.info().state == "Succeeded")
-    assert kept.wait().exit_code == 0
+    assert kept.wait().exit_code == kept.stop().exit_code == 0
+    assert (list(kept.logs(follow=True)), list(kept.metrics())) == (["over"], [])
 
 
 def test_clients_leave_no_thread_or_descriptor_and_take_no_signal(here):
@@ -212,6 +213,31 @@ def test_an_interrupt_as_in_a_notebook_leaves_the_client_and_its_jobs_as_they_we
     assert program.read_line() == "waiting"
     program.process.send_signal(signal.SIGINT)
     assert (program.finish(), program.stderr) == ((0, ["Running Stopped"]), "")
+
+
+def test_an_interrupt_that_reaches_another_thread_ends_a_wait(sandbox):
+    source = """
+        import signal, sys, threading, traceback, jobbridge
+        from jobbridge.testing import eventually
+
+        def is_waiting(frame):
+            stack = [each.name for each in traceback.extract_stack(frame)]
+            return "result" in stack and stack[-1] == "wait"
+
+        def interrupt(main):
+            eventually(lambda: is_waiting(sys._current_frames()[main]))
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with jobbridge.Client() as client:
+            job = client.submit({"command": "sleep 600"})
+            try:
+                threading.Thread(target=interrupt, args=[threading.get_ident()]).start()
+                job.wait()
+            except KeyboardInterrupt:
+                print("interrupted")
+        """
+    assert start_python(sandbox, source).finish() == (0, ["interrupted"])
 
 
 def test_the_package_exports_a_few_names_and_imports_none_unasked(sandbox):

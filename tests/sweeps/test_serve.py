@@ -2,14 +2,23 @@
 
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
+from jobbridge.faces.rpc import messages
+from jobbridge.faces.rpc.methods import Methods
+from jobbridge.faces.rpc.outbox import Outbox
+from jobbridge.faces.session import Answer
+from jobbridge.journal.home import Home
+from jobbridge.supervisor.supervisor import Supervisor
 from jobbridge.testing import eventually
 from tests.dlc.fake import LOST_REPLY
+from tests.shared.processes import command_lines
 from tests.sweeps.rpc import RpcError
+from tests.sweeps.scripts import GATED
 
-GATED = "until [ -e go ]; do sleep 0.02; done"
 MANY_REPORTS = """seq 40000 | sed 's/.*/jobbridge:metric {"step": &}/'"""
 
 
@@ -125,6 +134,31 @@ def test_another_bridges_job_is_followed_and_held_only_if_attached(serve, sandbo
     assert ("metric", {"id": held, "report": {"a": 1}}) in server.notifications
 
 
+@pytest.mark.parametrize("method", ["info", "list", "attach", "detach", "wait", "stop"])
+def test_no_news_can_come_between_reading_a_state_and_replying_with_it(serve, here, method):
+    server = serve()
+    job_id = server.call("wait", id=server.submit("true"))["id"]
+    request = {"jsonrpc": "2.0", "method": method, "params": [] if method == "list" else [job_id]}
+    with closing(Supervisor(Home())) as supervisor, ThreadPoolExecutor() as news:
+
+        def could_come():
+            if got_in := supervisor.lock.acquire(blocking=False):
+                supervisor.lock.release()
+            return got_in
+
+        def note(result):
+            seen.add(news.submit(could_come).result())
+            return result
+
+        answer, seen, read = Answer(), set(), supervisor.info
+        supervisor.info = lambda job_id: note(read(job_id))
+        answer.add_done_callback(note)
+        Methods(supervisor, Outbox()).call(
+            answer, messages.parse_request(json.dumps(request).encode())
+        )
+        assert (answer.exception(0), seen) == (None, {False})
+
+
 def test_the_end_of_input_waits_for_answers_and_then_disconnects(serve, sandbox):
     server = serve()
     awaited, left, kept = (
@@ -158,7 +192,8 @@ def test_one_guardian_stops_all_jobs_each_made_once_after_kill_9(serve, sandbox,
     server = serve()
     infos = server.call_each("submit", [{"job": {"command": "x", "targets": [cloud.target]}}] * 60)
     assert sorted(info["native_id"] for info in infos) == sorted(cloud.jobs)
-    assert sum("jobbridge-guardian" in each.cmdline() for each in sandbox.processes()) == 1
+    running = command_lines(sandbox.processes()).values()
+    assert sum("jobbridge-guardian" in words for words in running) == 1
     server.process.kill()
     eventually(lambda: not cloud.active())
     assert cloud.calls["CreateJob"] == 60

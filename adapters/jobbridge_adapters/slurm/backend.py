@@ -64,6 +64,7 @@ class SlurmBackend(Backend[SlurmOptions], Logs, Files, Inventory, Catalog):
         rented=False,
         rate_limit=10.0,
         burst=10.0,
+        quickest_poll=0.1,  # It reads the jobs' folders; squeue keeps a pace of its own.
     )
 
     def __init__(self, options: SlurmOptions, host: Host) -> None:

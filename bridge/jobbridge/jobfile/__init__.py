@@ -4,7 +4,8 @@ Every source becomes the same tree of text with its place (`nodes`). The trees a
 one another, and only then does the table in `fields` say what each text means.
 """
 
+from jobbridge.jobfile.config import Configs
 from jobbridge.jobfile.json_schema import schema
 from jobbridge.jobfile.loader import configured_targets, load, load_target
 
-__all__ = ["configured_targets", "load", "load_target", "schema"]
+__all__ = ["Configs", "configured_targets", "load", "load_target", "schema"]

@@ -10,12 +10,16 @@ from jobbridge.jobfile import files
 from jobbridge.jobfile.fields import JOB
 from jobbridge.jobfile.kinds import as_map
 from jobbridge.jobfile.layers import overlay
-from jobbridge.jobfile.nodes import Map, Node
+from jobbridge.jobfile.nodes import Map, Node, Place
 
 
 class Config(Struct, frozen=True):
     targets: Map
     defaults: Map
+
+
+Configs = dict[tuple[str, str], Config]
+"""Those that have been read, by their path and the current folder."""
 
 
 def config_path(environ: Mapping[str, str]) -> str:
@@ -31,8 +35,14 @@ def config_path(environ: Mapping[str, str]) -> str:
     return os.path.join(platformdirs.user_config_dir("jobbridge"), "config.yaml")
 
 
-def read_config(environ: Mapping[str, str], folder: str) -> Config:
-    path, origin = files.locate(config_path(environ), folder)
+def read_config(environ: Mapping[str, str], folder: str, known: Configs | None = None) -> Config:
+    known, where = {} if known is None else known, (config_path(environ), folder)
+    if where not in known:
+        known[where] = _read(*files.locate(*where))
+    return known[where]
+
+
+def _read(path: str, origin: Place) -> Config:
     empty = Map(origin, {})
     tree = files.read_tree(path, origin) if os.path.exists(path) else None
     if tree is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jobbridge.contract import BadJob, Job, Limits, Target
 from jobbridge.jobfile import files, layers, targets
-from jobbridge.jobfile.config import Config, read_config, top_level
+from jobbridge.jobfile.config import Config, Configs, read_config, top_level
 from jobbridge.jobfile.fields import JOB
 from jobbridge.jobfile.from_python import from_python
 from jobbridge.jobfile.kinds import as_map, items_of, parsed, refuse
@@ -28,17 +28,19 @@ def load(
     folder: str | None = None,
     environ: Mapping[str, str] | None = None,
     disconnect_grace: float = 0.0,
+    configs: Configs | None = None,
 ) -> Job:
     """Read a job from a path, from the file's content as JSON or Python values, or from nothing.
 
     Later layers win: the config's defaults, the source, `sets`, then `command` and `params`.
-    `disconnect_grace` holds where none of them has `on_disconnect`.
+    `disconnect_grace` holds where none of them has `on_disconnect`. Jobs that are given the same
+    `configs` share one reading of the config.
     Raises `BadJob` or `Unsupported`, with the place and the cause on one line.
     """
     environ = os.environ if environ is None else environ
     folder = _absolute(folder)
     own, file_name = _read_source(source, folder)
-    config = read_config(environ, folder)
+    config = read_config(environ, folder, configs)
     tree = layers.with_defaults(config.defaults, own)
     for assignment in sets:
         tree = layers.apply_set(tree, assignment, folder, on)

@@ -1,4 +1,5 @@
-"""Brings an ended job's log and files home. This runs in a thread, without the lock."""
+"""Brings an ended job's log and files home: in a thread and without the lock, unless the job
+leaves little."""
 
 import os
 from itertools import islice

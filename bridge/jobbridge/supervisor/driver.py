@@ -18,6 +18,7 @@ from jobbridge.journal.records import Record, Stage
 from jobbridge.supervisor import pace
 from jobbridge.supervisor.custody import STOP_MESSAGES, Custody, abandoned_at
 from jobbridge.supervisor.duplicates import DuplicateSweeper
+from jobbridge.supervisor.lifecycle import Step
 from jobbridge.supervisor.link import Link, identity
 from jobbridge.supervisor.log_reader import LogReader
 from jobbridge.supervisor.notifier import Notifier
@@ -60,7 +61,9 @@ class Driver:
         self._publish = publish
         self._jitter = jitter
         self._custody = Custody(journal, presence)
-        self._steps = Steps(runtime, self._after_save, self._advance, self._poll_soon)
+        self._steps = Steps(
+            runtime, self._after_save, self._note_launch, self._advance, self._poll_soon
+        )
         self._links: dict[bytes, Link] = {}
         self._watchers: dict[Link, Watcher] = {}
         self._sweeps: dict[str, Sweep] = {}
@@ -72,7 +75,8 @@ class Driver:
         self._unanswered: set[str] = set()
         """Jobs whose callers are waiting for the id."""
         self._awaiting_save: list[tuple[Task, Saved]] = []
-        self._save_at = 0.0
+        self._untold_output: set[str] = set()
+        self._saved_at = self._save_at = 0.0
         self._turning = False
         self._tick_at = NEVER
         self._journal_works = True
@@ -107,7 +111,8 @@ class Driver:
     def sweep(self, name: str) -> Sweep:
         if name not in self._sweeps:
             totals = partial(self._journal.sweep_totals, name, self._bridge)
-            self._sweeps[name] = Sweep(totals, self._runtime, self._advance)
+            billing = partial(self._journal.billing_jobs, name, self._bridge)
+            self._sweeps[name] = Sweep(totals, billing, self._runtime, self._advance)
         return self._sweeps[name]
 
     def add(self, record: Record) -> None:
@@ -118,7 +123,7 @@ class Driver:
         driven = self._jobs[task.id] = _Driven(
             task,
             self.sweep(record.submission.sweep),
-            LogReader(task, runtime, self._jitter, partial(self._tell, News.OUTPUT, task)),
+            LogReader(task, runtime, self._jitter, partial(self._tell_of_output, task)),
             DuplicateSweeper(task, runtime, self._advance),
             Notifier(task, self._home, runtime, self._advance),
         )
@@ -199,6 +204,11 @@ class Driver:
         self._save_at = 0.0
         self._advance()
 
+    def flush_job(self, job_id: str) -> None:
+        """The same until this job stands still, since a step that follows a save may change it."""
+        while job_id in self._unsaved and self._journal_works and not self._turning:
+            self.flush()
+
     def close(self) -> None:
         self._awaiting_save = []  # Those steps are the guardian's to take.
         self._unsaved |= self._touched
@@ -214,14 +224,15 @@ class Driver:
     def _tick(self) -> None:
         self._tick_at = NEVER
         if self._jobs:
-            shared = any(sweep.is_shared for sweep in self._sweeps.values())
-            self._tick_within(pace.TICK if shared else pace.LONE_TICK)
+            self._tick_within(pace.LONE_TICK)
         self._journal_works = True
         self._unsaved, self._touched = self._unsaved | self._touched, {}
         self._advance()
         self.read_requests()
         for sweep in self._sweeps.values():
             sweep.refresh()
+            if self._jobs and sweep.is_shared:
+                self._tick_within(pace.TICK)
 
     def _advance(self, *tasks: Task) -> None:
         """Let these jobs do what is due, then save and tell what has changed. A call from
@@ -231,12 +242,12 @@ class Driver:
             return
         self._turning = True
         try:
-            while self._ready or self._save_is_due():
+            while self._find_ready() or self._save_is_due():
                 self._disconnect_abandoned(list(self._ready.values()))
                 for task in list(self._ready.values()):
                     del self._ready[task.id]
                     self._safely(task, partial(self._move, task))
-                if not self._ready:
+                if not self._find_ready():
                     for sweep in self._sweeps.values():
                         sweep.keep_bounds()
                 # While the journal fails, a save only tells, and that needn't wait.
@@ -244,15 +255,26 @@ class Driver:
                     self._save()
         finally:
             self._turning = False
+            if self._save_at == NEVER:
+                after_pause = self._runtime.now() + pace.TURN_GAP
+                self._save_at = max(self._saved_at + pace.SAVE_GAP, after_pause)
+            if self._needs_save:
+                self._runtime.set_alarm(self._save, self._save_at, self.flush)
+
+    def _find_ready(self) -> bool:
+        """Whether a job is to move. Those that wait for a lane go ahead of a sweep's queue."""
+        while not self._ready and any(link.let_one_in() for link in self._links.values()):
+            pass
+        return bool(self._ready)
+
+    @property
+    def _needs_save(self) -> bool:
+        return bool(self._awaiting_save or (self._unsaved and self._journal_works))
 
     def _save_is_due(self) -> bool:
-        """If it isn't yet, an alarm is set for when it is."""
-        if not (self._awaiting_save or (self._unsaved and self._journal_works)):
-            return False
-        if not self._journal_works or self._is_lone() or self._runtime.now() >= self._save_at:
-            return True
-        self._runtime.set_alarm(self._save, self._save_at, self.flush)
-        return False
+        return self._needs_save and (
+            not self._journal_works or self._is_lone() or self._runtime.now() >= self._save_at
+        )
 
     def _is_lone(self) -> bool:
         """Whether waiting would only hold up the one job, or a caller who submits one by one."""
@@ -282,6 +304,8 @@ class Driver:
             else:
                 self._watchers[link].discard(task)
         step = life.due_step(now)
+        if step is Step.LAUNCH and driven.sweep.holds_back(task):
+            step = None
         if step is not None and task.link.has_room(LANES[step], task.id, again):
             self._steps.start(task, step, driven.sweep.budget is not None)
         driven.logs.advance()
@@ -312,6 +336,9 @@ class Driver:
         self._unsaved[task.id] = task
         self._awaiting_save.append((task, saved))
 
+    def _note_launch(self, task: Task) -> bool:
+        return self._journal_works and self._journal.note_launch(task.record)
+
     def _save(self) -> None:
         """If the journal fails, jobs go on from memory, and it is tried again at the tick."""
         tasks, failure = list(self._unsaved.values()), None
@@ -327,6 +354,9 @@ class Driver:
             if failure:
                 task.exceptions.record(failure, task.link.name)
             self._tell(News.CHANGED, task)
+            if task.id in self._untold_output:
+                self._untold_output.remove(task.id)
+                self._tell(News.OUTPUT, task)
             if task.progress.accepted or task.progress.ending:
                 self._unanswered.discard(task.id)
             if task.id not in self._unsaved:
@@ -335,12 +365,20 @@ class Driver:
                     self._forget(task)
         for task, saved in awaiting:
             self._safely(task, partial(saved, failure))
-        self._save_at = self._runtime.now() + pace.SAVE_GAP
+        # Not again in this turn, or jobs that end at once could keep the lock for good.
+        self._saved_at, self._save_at = self._runtime.now(), NEVER
 
     def _forget(self, task: Task) -> None:
         if driven := self._jobs.pop(task.id, None):
             driven.sweep.closed(task)
             task.exceptions.close()
+
+    def _tell_of_output(self, task: Task) -> None:
+        """Any news shows the job's state, so it waits if that isn't saved yet."""
+        if task.id in self._unsaved and self._journal_works:
+            self._untold_output.add(task.id)
+        else:
+            self._tell(News.OUTPUT, task)
 
     def _tell(self, news: News, task: Task) -> None:
         self._publish(news, task.record)

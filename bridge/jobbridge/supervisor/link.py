@@ -37,6 +37,8 @@ class Lane(Enum):
 
 
 LANE_WIDTH = 6
+LANE_WIDTH_HERE = 16
+"""On this machine, where it spares no service and only keeps a turn short."""
 
 
 class BackendHost:
@@ -98,23 +100,37 @@ class Link:
         self.name = target.backend
         self.backend, self._host = open_backend(target, home)
         self.traits = self.backend.traits
+        self._width = LANE_WIDTH_HERE if self.traits.on_this_machine else LANE_WIDTH
         self._runtime = runtime
         self._busy = dict.fromkeys(Lane, 0)
         self._waiting: dict[Lane, dict[Hashable, Action]] = {lane: {} for lane in Lane}
 
     def has_room(self, lane: Lane, who: Hashable, try_again: Action) -> bool:
         """If it hasn't, `try_again` is called in its turn."""
-        if self._busy[lane] < LANE_WIDTH:
+        if self._busy[lane] < self._width:
             return True
         self._waiting[lane][who] = try_again
         return False
 
+    def let_one_in(self) -> bool:
+        """Call the first who waits for a lane that has room, if anyone does. It must have taken
+        that room or declined it before the next is called, or the whole queue would be."""
+        return any(map(self._let_one_into, self._waiting))
+
+    def _let_one_into(self, lane: Lane) -> bool:
+        waiting = self._waiting[lane]
+        if not waiting or self._busy[lane] >= self._width:
+            return False
+        waiting.pop(next(iter(waiting)))()
+        return True
+
     def reserve(self, lane: Lane) -> Action:
-        """Keep room for a call that is about to be made, until the action returned is called."""
+        """Keep room for a call that is about to be made, until the action returned is called.
+        That passes it on at once, so that a lane which is never empty starves no other."""
 
         def vacate() -> None:
             self._busy[lane] -= 1
-            self._let_others_in(lane)
+            self._let_one_into(lane)
 
         self._busy[lane] += 1
         return vacate
@@ -149,7 +165,8 @@ class Link:
             try:
                 done(result, error)
             finally:
-                self._let_others_in(lane)
+                while self.let_one_in():
+                    pass
 
         def give_up() -> None:
             finish(None, OutcomeUnknown(f"{self.name} gave no answer within {timeout:g} s"))
@@ -157,8 +174,3 @@ class Link:
         self._busy[lane] += 1
         self._runtime.set_alarm(finish, self._runtime.now() + timeout, give_up)
         self._runtime.in_thread(lambda: self._host.run(work, lambda: finished), finish)
-
-    def _let_others_in(self, lane: Lane) -> None:
-        waiting = self._waiting[lane]
-        while waiting and self._busy[lane] < LANE_WIDTH:
-            waiting.pop(next(iter(waiting)))()

@@ -28,8 +28,16 @@ LONE_TICK = 15.0
 no successor needs, such as the time of the last poll."""
 SAVE_GAP = 0.008
 """With several jobs, the least time between two saves, so that many changes share a commit."""
+TURN_GAP = 0.002
+"""And however long the work after a save took, the time that others get to take the lock."""
+QUICK_FOR = 2.0
+"""How long after a change a backend is polled at its quickest."""
 STEADY_POLL = 33.0
 """With its jitter, this keeps a steady job under 120 status calls an hour."""
+UNHEARD = 3 * STEADY_POLL
+"""A job that no poll has told of in so long may have ended, and cost less than it seems."""
+BUDGET_PATIENCE = 60.0
+"""How long running jobs are spared while only such jobs make a budget look spent."""
 LONGEST_HINT = 900.0
 
 
@@ -56,12 +64,15 @@ def last_finds(since: float, finds_left: int, now: float) -> list[float]:
 
 def poll_interval(quiet_for: float, traits: Traits) -> float:
     """Quick around a change, slow in a long steady run."""
-    return STEADY_POLL if traits.on_this_machine else min(STEADY_POLL, max(0.4, quiet_for / 5))
+    if traits.on_this_machine:
+        return STEADY_POLL
+    slowed = quiet_for / 5 if quiet_for > QUICK_FOR else 0.0
+    return min(STEADY_POLL, max(traits.quickest_poll, slowed))
 
 
 def poll_gap(jobs: int, traits: Traits) -> float:
     """The least time between polls, longer when a poll takes more pages."""
-    return 0.0 if traits.on_this_machine else 0.2 + jobs / 250
+    return 0.0 if traits.on_this_machine else traits.quickest_poll / 2 + jobs / 250
 
 
 def log_interval(followed: bool, traits: Traits) -> float:

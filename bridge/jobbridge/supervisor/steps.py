@@ -10,7 +10,7 @@ from jobbridge.journal.records import Stage, Stray
 from jobbridge.supervisor import collection, limits, pace, placement
 from jobbridge.supervisor.lifecycle import Step
 from jobbridge.supervisor.link import Lane
-from jobbridge.supervisor.runtime import Runtime
+from jobbridge.supervisor.runtime import Completion, Runtime, attempt
 from jobbridge.supervisor.task import Task
 
 Saved = Callable[[Exception | None], None]
@@ -30,11 +30,13 @@ class Steps:
         self,
         runtime: Runtime,
         after_save: Callable[[Task, Saved], None],
+        note_launch: Callable[[Task], bool],
         advance: Callable[[Task], None],
         poll_soon: Callable[[Task], None],
     ) -> None:
         self._now = runtime.now
         self._after_save = after_save
+        self._note_launch = note_launch
         self._advance = advance
         self._poll_soon = poll_soon
 
@@ -45,6 +47,8 @@ class Steps:
             case Step.PREPARE:
                 needs_price = under_budget or task.job.limits.cost is not None
                 self._or_fail(task, lambda: self._prepare(task, needs_price))
+            case Step.LAUNCH if task.link.traits.on_this_machine:
+                self._or_fail(task, lambda: self._launch_here(task))
             case Step.LAUNCH:
                 self._once_saved(task, self._launch)
             case Step.FIND:
@@ -114,6 +118,18 @@ class Steps:
 
         self._call(task, work, prepared, timeout=pace.TRANSFER_TIMEOUT if job.workdir else None)
 
+    def _launch_here(self, task: Task) -> None:
+        """The job runs while its intent is saved. Only then does it count as launched, so that
+        the job whose place it takes is seen to end first."""
+        if not self._note_launch(task):
+            self._once_saved(task, self._launch)
+            return
+        assert task.request is not None
+        (launch, request), task.request = task.request, None
+        outcome = attempt(lambda: task.link.backend.launch(launch, request))
+        done = self._completion(task, task.life.launched)
+        self._once_saved(task, lambda *_: done(*outcome))
+
     def _launch(self, task: Task, unsaved: Exception | None) -> None:
         assert task.request is not None
         (launch, request), task.request = task.request, None
@@ -152,7 +168,7 @@ class Steps:
             task,
             lambda: collection.collect(task, link, handle, target, last_try),
             lambda result, now: life.collected(result.paths, result.problems, result.keep, now),
-            slow=True,
+            slow=not life.winds_up_at_once,
             timeout=pace.TRANSFER_TIMEOUT,
         )
 
@@ -160,7 +176,8 @@ class Steps:
         backend, handle = task.link.backend, _handle(task)
         # If the outcome can't be recorded, the backend's copy is the only one.
         keep = unsaved is not None or task.life.placed.keep_files
-        self._call(task, lambda: backend.release(handle, keep), task.life.released, slow=True)
+        slow = not task.life.winds_up_at_once
+        self._call(task, lambda: backend.release(handle, keep), task.life.released, slow=slow)
 
     def _call(
         self,
@@ -169,6 +186,11 @@ class Steps:
         succeeded: Callable[[Any, float], None],
         **options: Any,
     ) -> None:
+        assert task.life.under_way is not None
+        done = self._completion(task, succeeded)
+        task.link.call(LANES[task.life.under_way], work, done, **options)
+
+    def _completion(self, task: Task, succeeded: Callable[[Any, float], None]) -> Completion:
         step, link = task.life.under_way, task.link
         assert step is not None
 
@@ -182,7 +204,7 @@ class Steps:
                     self._poll_soon(task)
             self._advance(task)
 
-        link.call(LANES[step], work, done, **options)
+        return done
 
 
 def _handle(task: Task) -> Handle:

@@ -28,8 +28,9 @@ from jobbridge.journal.records import Bounds, Record, Stage, Submission
 from jobbridge.supervisor import pace, placement, submission
 from jobbridge.supervisor.custody import Custody
 from jobbridge.supervisor.driver import Driver, News
+from jobbridge.supervisor.link import Link
 from jobbridge.supervisor.others_jobs import OthersJobs
-from jobbridge.supervisor.runtime import ThreadRuntime
+from jobbridge.supervisor.runtime import ThreadRuntime, attempt
 from jobbridge.supervisor.seat import Seat
 from jobbridge.supervisor.submission import Checked
 from jobbridge.supervisor.takeover import revive_on_this_host
@@ -85,24 +86,34 @@ class Supervisor:
     def submit(self, job: Job, key: str | None = None, detached: bool = False) -> str:
         """Record the job and set it going, or hold the one that the key names. The id is for
         the caller only once `is_accepted` says so."""
-        [outcome] = self.enter([self.check(job, key)], detached)
-        if isinstance(outcome, BridgeError):
+        [checked] = self.check([(job, key)])
+        [outcome] = [checked] if isinstance(checked, Exception) else self.enter([checked], detached)
+        if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
-    def check(self, job: Job, key: str | None) -> Checked:
-        """The first half of `submit`. It blocks, since it may have to measure a large workdir."""
-        submission.check_name("key", key)
-        job = submission.as_stored(job)
-        scope = self.sweep if self._named_sweep else f"folder:{os.getcwd()!a}"
+    def check(self, jobs: Sequence[tuple[Job, str | None]]) -> list[Checked | Exception]:
+        """The first half of `submit`, for several jobs and their keys. It blocks, since it may have
+        to measure a large workdir, but waits for the lock only once."""
         with self.lock:
             self._require_open()
-            backends = [link.backend for link in self._driver.links(job)]
             sweep = self._driver.sweep(self.sweep)
             if self._named_sweep:  # Others may have spent, or started jobs, while we were idle.
                 sweep.refresh()
-        placement.validate(job, backends, sweep.budget is not None or job.limits.cost is not None)
-        return Checked(job, scope, key)
+            linked = [attempt(partial(self._with_links, job, key)) for job, key in jobs]
+        scope = self.sweep if self._named_sweep else f"folder:{os.getcwd()!a}"
+
+        def validate(job: Job, key: str | None, links: list[Link]) -> Checked:
+            is_capped = sweep.budget is not None or job.limits.cost is not None
+            placement.validate(job, [link.backend for link in links], is_capped)
+            return Checked(job, scope, key)
+
+        outcomes: list[Checked | Exception] = []
+        for result, error in linked:
+            if error is None:
+                result, error = attempt(partial(validate, *result))
+            outcomes.append(result if error is None else error)
+        return outcomes
 
     def enter(self, jobs: Sequence[Checked], detached: bool = False) -> list[str | BridgeError]:
         """The second half, for several jobs in one commit. Each gets its id or its refusal."""
@@ -205,10 +216,20 @@ class Supervisor:
             tracked = self._driver.record(job_id) or self._others.record(job_id)
             # Once we have closed, a job that goes on is its guardian's.
             if tracked is None or (self._closed and not tracked.progress.ending):
-                return self._journal.resolve(job_id)
-            if tracked.progress.state is not self._states[job_id] and not self._closed:
-                self._driver.flush()  # No state is shown before it is saved and told.
+                stored = self._journal.resolve(job_id)
+                if not self._closed:  # It may be a followed job, named by the start of its id.
+                    self._others.update(stored)
+                return stored
+            if self.has_news_coming(job_id):
+                self._driver.flush_job(job_id)  # No state is shown before it is saved and told.
             return tracked
+
+    def has_news_coming(self, job_id: str) -> bool:
+        """Whether its state has changed, which listeners will hear with the next save. To ask
+        about it before then costs a save of its own."""
+        with self.lock:
+            driven = None if self._closed else self._driver.record(job_id)
+            return driven is not None and driven.progress.state is not self._states[job_id]
 
     def info(self, job_id: str) -> dict[str, Any]:
         with self.lock:
@@ -226,7 +247,9 @@ class Supervisor:
                 return self._journal.newest(limit, states, labels, sweep)
             self._driver.flush()
             stored = self._journal.newest(limit, states, labels, sweep)
-            return [self._driver.record(record.id) or record for record in stored]
+            for record in stored:  # No later answer may go back on this one.
+                self._others.update(record)
+            return [self._live(record.id) or record for record in stored]
 
     def is_accepted(self, job_id: str) -> bool:
         """Raises the reason if the job was refused."""
@@ -271,7 +294,8 @@ class Supervisor:
         with self.lock:
             before = self._outputs[job_id]
             self.follow(job_id)
-            if self._states[job_id] is State.RUNNING and self._is_on_this_machine(job_id):
+            running = self._states[job_id] is State.RUNNING
+            if running and not self._closed and self._is_on_this_machine(job_id):
                 self.wait_until(lambda: self._outputs[job_id] != before, CATCH_UP_PATIENCE, job_id)
 
     def wait_for_output(self, job_id: str, has_more: Callable[[], bool]) -> None:
@@ -325,6 +349,15 @@ class Supervisor:
             while not self.is_stopped(job_id, self._runtime.now() - asked_at):
                 self.wait_ended(job_id, 1.0)
 
+    def _live(self, job_id: str) -> Record | None:
+        """The driver's record, unless it shows a state that isn't saved yet."""
+        return None if self.has_news_coming(job_id) else self._driver.record(job_id)
+
+    def _with_links(self, job: Job, key: str | None) -> tuple[Job, str | None, list[Link]]:
+        submission.check_name("key", key)
+        job = submission.as_stored(job)
+        return job, key, self._driver.links(job)
+
     def _take(self, checked: Checked, detached: bool) -> tuple[Record, bool]:
         """The job's record, now held, and whether it is new."""
         job, scope, key = checked
@@ -363,9 +396,11 @@ class Supervisor:
     def _track(self, record: Record) -> None:
         if self._driver.record(record.id) is not None:
             self._driver.read_requests(record.id)
-        else:
+            return
+        if record.id not in self._states:  # After this, only news may change what is known.
             self._states[record.id] = record.progress.state
             self._others.add(record)
+        self._others.get_in_touch(record.id)
 
     def _stop(self, job_ids: list[str], reason: Reason) -> None:
         if not self._closed:

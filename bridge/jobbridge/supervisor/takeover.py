@@ -29,12 +29,14 @@ def guard(home: Home, bridge: str, listener: Callable[[News, Record], None]) -> 
         changed.notify()
 
     with runtime.lock:
-        driver = Driver(bridge, home, _open_journal(home, bridge), presence, runtime, publish)
+        journal = _open_journal(home, bridge)
+        driver = Driver(bridge, home, journal, presence, runtime, publish)
         presence.listen(bridge, lambda words: runtime.enter(partial(driver.hear, words)))
         driver.take_over()
         while not driver.only_the_journal_is_left:
             changed.wait(pace.STEADY_POLL)
         if changed.wait_for(lambda: driver.idle, UNSAVED_PATIENCE):
+            journal.tidy_copies(bridge)
             presence.remove(bridge, HOLDS, BELL, DRIVES)
         driver.close()
         runtime.close()

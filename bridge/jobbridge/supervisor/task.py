@@ -35,6 +35,9 @@ class Task:
         self.collector = Collector(self.folder, list(self.secrets.values()))
         self.request: tuple[Launch, dict[str, Any]] | None = None
         """Between PREPARE and LAUNCH."""
+        placed = self.progress.placement
+        self.known_as_of = (placed and placed.answered_at) or 0.0
+        """When the latest poll that told of it was begun."""
 
     @property
     def link(self) -> Link:

@@ -26,6 +26,8 @@ class Watcher:
         self._tasks: dict[str, Task] = {}
         self._urgent: dict[str, Task] = {}
         self._routine_at = NEVER
+        self._changed_at = 0.0
+        """Outlasts the job that changed, since its end makes room for those in the queue."""
         self._not_before = 0.0
         self._failures = 0
         self._polling = False
@@ -69,13 +71,14 @@ class Watcher:
         self._link.call(
             Lane.POLL,
             partial(self._link.backend.poll, [handle for _, handle in batch]),
-            partial(self._polled, batch, everyone),
+            partial(self._polled, batch, everyone, now),
         )
 
     def _polled(
         self,
         batch: list[tuple[Task, Handle]],
         everyone: bool,
+        asked_at: float,
         answers: Mapping[str, Observation],
         error: Exception | None,
     ) -> None:
@@ -94,11 +97,14 @@ class Watcher:
                 task.life.poll_failed(error)
             elif seen := answers.get(handle.native_id):
                 task.life.observed(seen, now)
+                task.known_as_of = asked_at
             if error or task.life.awaits_proof:
                 self._urgent[task.id] = task
         if everyone:
             latest = max((task.life.changed_at for task in self._tasks.values()), default=now)
-            self._routine_at = now + self._jitter(pace.poll_interval(now - latest, traits))
+            self._changed_at = min(now, max(self._changed_at, latest))
+            interval = pace.poll_interval(now - self._changed_at, traits)
+            self._routine_at = now + self._jitter(interval)
         self._advance(*(task for task, _ in current))
         self._poll_if_due()
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from jobbridge.faces.client.calls import Calls, Source
@@ -10,10 +11,15 @@ from jobbridge.faces.client.info import Info
 from jobbridge.journal import output
 
 T = TypeVar("T")
+_INTERRUPT_CHECK = 1.0
 
 
 def result(future: Future[T]) -> T:
     try:
+        # Ctrl-C doesn't end a wait if it comes just before it, or reaches another thread.
+        while not future.done():
+            with suppress(TimeoutError):
+                future.exception(_INTERRUPT_CHECK)
         return future.result()
     finally:
         future.cancel()

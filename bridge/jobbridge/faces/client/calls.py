@@ -12,11 +12,11 @@ from threading import Lock, Thread
 from typing import Any, TypeVar
 
 from jobbridge import jobfile
-from jobbridge.contract import BadJob, BridgeError, Job
+from jobbridge.contract import BadJob, BridgeError
 from jobbridge.faces.client.info import Info, typed
 from jobbridge.faces.client.reading import Reading
 from jobbridge.faces.report import PageKeeper, tracking_url
-from jobbridge.faces.session import Answer, Session, bounds, chain, fail, settle
+from jobbridge.faces.session import Answer, Load, Session, bounds, chain, fail, settle
 from jobbridge.journal.exception_log import explain
 from jobbridge.journal.home import Home
 from jobbridge.supervisor.supervisor import Supervisor
@@ -53,7 +53,7 @@ class Calls:
         _require_text(key=key, on=on)
         return self.record(partial(jobfile.load, source, params=params, on=on), key)
 
-    def record(self, load: Callable[[], Job], key: str | None = None) -> Future[str]:
+    def record(self, load: Load, key: str | None = None) -> Future[str]:
         """The id is for `accepted`."""
         self._require_own_process()
         self.session.submit(recorded := Answer(), load, key)

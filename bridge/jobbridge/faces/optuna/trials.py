@@ -129,7 +129,7 @@ def _inherited_job(trial: Trial, calls: Calls, job: Job) -> str | None:
 
 def _new_job(trial: Trial, calls: Calls, job: Job) -> str:
     try:
-        return result(calls.record(lambda: job))
+        return result(calls.record(lambda configs: job))
     except Rejected as error:
         if not calls.supervisor.budget_is_spent():
             raise

@@ -45,6 +45,8 @@ class Filter(Nothing):
 
 
 class Methods:
+    """A reply that shows a state is settled under the lock, so that no newer one overtakes it."""
+
     def __init__(self, supervisor: Supervisor, outbox: Outbox) -> None:
         self._supervisor = supervisor
         # The feed listens first, so that a job's notifications come before the end of a `wait`.
@@ -85,7 +87,8 @@ class Methods:
         self._session.submit(recorded, partial(jobfile.load, job), params.key)
 
     def _attach(self, answer: Answer, params: OneJob) -> None:
-        self._hand_over(answer, self._supervisor.info(self._session.attach(params.id)))
+        with self._supervisor.lock:
+            self._hand_over(answer, self._supervisor.info(self._session.attach(params.id)))
 
     def _hand_over(self, answer: Answer, info: dict[str, Any]) -> None:
         with self._supervisor.lock:  # So that the job is in the feed before the last reply is out.
@@ -93,13 +96,15 @@ class Methods:
             self._feed.add(info["id"])
 
     def _info(self, answer: Answer, params: OneJob) -> None:
-        settle(answer, self._supervisor.info(params.id))
+        with self._supervisor.lock:
+            settle(answer, self._supervisor.info(params.id))
 
     def _stop(self, answer: Answer, params: OneJob) -> None:
         self._session.stop(answer, self._session.look_up(params.id))
 
     def _detach(self, answer: Answer, params: OneJob) -> None:
-        settle(answer, self._session.detach(self._session.look_up(params.id)))
+        with self._supervisor.lock:
+            settle(answer, self._session.detach(self._session.look_up(params.id)))
 
     def _wait(self, answer: Answer, params: Wait) -> None:
         self._session.await_end(answer, self._session.look_up(params.id), params.timeout)
@@ -119,7 +124,8 @@ class Methods:
         settle(answer, {"items": [Raw(report) for report in reports], "cursor": cursor})
 
     def _list(self, answer: Answer, params: Filter) -> None:
-        settle(answer, self._session.list_jobs(params.state))
+        with self._supervisor.lock:
+            settle(answer, self._session.list_jobs(params.state))
 
     def _subscribe(self, answer: Answer, _: Nothing) -> None:
         with self._supervisor.lock:  # No news comes between the reply and the subscription.

@@ -3,22 +3,33 @@
 from collections import deque
 from collections.abc import Callable
 from threading import Lock, Thread
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from jobbridge.contract import Job
 from jobbridge.faces.session.waiters import Answer, fail, settle
+from jobbridge.jobfile import Configs
 from jobbridge.supervisor.submission import Checked
 from jobbridge.supervisor.supervisor import Supervisor
 
-MOST_AT_ONCE = 16
+MOST_AT_ONCE = 32
 """Submissions that are waiting share a commit, up to so many."""
 OVERTAKE_AFTER = 1.0
 """How long later submissions wait for one whose workdir is being measured."""
 
 
+class Load(Protocol):
+    def __call__(self, *, configs: Configs) -> Job: ...
+
+
 class _Entry(NamedTuple):
     answer: Answer
-    load: Callable[[], Job]
+    load: Load
+    key: str | None
+
+
+class _Loaded(NamedTuple):
+    answer: Answer
+    job: Job
     key: str | None
 
 
@@ -30,7 +41,7 @@ class Intake:
         self._entries: deque[_Entry] = deque()
         self._working = False
 
-    def add(self, answer: Answer, load: Callable[[], Job], key: str | None) -> None:
+    def add(self, answer: Answer, load: Load, key: str | None) -> None:
         with self._lock:
             if not self._working:
                 Thread(target=self._work, name="intake", daemon=True).start()
@@ -39,44 +50,51 @@ class Intake:
 
     def _work(self) -> None:
         while entries := self._next():
-            ready: dict[Answer, Checked] = {}
+            ready: list[_Loaded] = []
+            configs: Configs = {}
             for answer, load, key in entries:
                 try:
-                    if (job := load()).workdir is None:
-                        ready[answer] = self._supervisor.check(job, key)
+                    loaded = _Loaded(answer, load(configs=configs), key)
+                    if loaded.job.workdir is None:
+                        ready.append(loaded)
                         continue
-                    self._enter(ready)
-                    thread = Thread(target=self._submit, args=(answer, job, key), daemon=True)
+                    self._submit(ready)
+                    ready = []
+                    thread = Thread(target=self._submit, args=([loaded],), daemon=True)
                     thread.start()
                     thread.join(OVERTAKE_AFTER)
                 except Exception as error:
                     fail(answer, error)
-            self._enter(ready)
+            self._submit(ready)
 
     def _next(self) -> list[_Entry]:
         with self._lock:
             self._working = bool(self._entries)
             return [self._entries.popleft() for _ in range(min(len(self._entries), MOST_AT_ONCE))]
 
-    def _submit(self, answer: Answer, job: Job, key: str | None) -> None:
+    def _submit(self, jobs: list[_Loaded]) -> None:
+        if not jobs:
+            return
         try:
-            self._enter({answer: self._supervisor.check(job, key)})
+            outcomes = self._supervisor.check([(job, key) for _, job, key in jobs])
+            wanted: dict[Answer, Checked] = {}
+            for (answer, _, _), outcome in zip(jobs, outcomes, strict=True):
+                if isinstance(outcome, Exception):
+                    fail(answer, outcome)
+                elif not answer.cancelled():
+                    wanted[answer] = outcome
+            if wanted:
+                self._enter(wanted)
         except Exception as error:
-            fail(answer, error)
-
-    def _enter(self, ready: dict[Answer, Checked]) -> None:
-        """Leaves `ready` empty."""
-        wanted = {answer: job for answer, job in ready.items() if not answer.cancelled()}
-        ready.clear()
-        try:
-            with self._supervisor.lock:
-                outcomes = self._supervisor.enter(list(wanted.values())) if wanted else []
-                for answer, outcome in zip(wanted, outcomes, strict=True):
-                    if isinstance(outcome, Exception):
-                        fail(answer, outcome)
-                    else:
-                        self._hold(outcome)
-                        settle(answer, outcome)
-        except Exception as error:
-            for answer in wanted:
+            for answer, _, _ in jobs:
                 fail(answer, error)
+
+    def _enter(self, wanted: dict[Answer, Checked]) -> None:
+        with self._supervisor.lock:
+            outcomes = self._supervisor.enter(list(wanted.values()))
+            for answer, outcome in zip(wanted, outcomes, strict=True):
+                if isinstance(outcome, Exception):
+                    fail(answer, outcome)
+                else:
+                    self._hold(outcome)
+                    settle(answer, outcome)

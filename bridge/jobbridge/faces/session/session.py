@@ -1,11 +1,10 @@
 """The operations on many jobs. One that may take long settles an `Answer` instead of blocking."""
 
-from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
-from jobbridge.contract import BadCommand, BadJob, Job, State
-from jobbridge.faces.session.intake import Intake
+from jobbridge.contract import BadCommand, BadJob, State
+from jobbridge.faces.session.intake import Intake, Load
 from jobbridge.faces.session.waiters import Answer, Waiters
 from jobbridge.journal import output
 from jobbridge.journal.info import describe
@@ -41,7 +40,7 @@ class Session:
         self._closed = False
         supervisor.listen(self._waiters.hear)
 
-    def submit(self, answer: Answer, load: Callable[[], Job], key: str | None) -> None:
+    def submit(self, answer: Answer, load: Load, key: str | None) -> None:
         """Returns at once. The answer is an id for `await_acceptance`."""
         self._intake.add(answer, load, key)
 
@@ -77,10 +76,11 @@ class Session:
         self._waiters.add(answer, job_id, is_over, RENEW_FOLLOWING)
 
     def stop(self, answer: Answer, job_id: str) -> None:
+        def is_over(waited: float) -> bool:
+            return self.has_ended(job_id) or self.supervisor.is_stopped(job_id, waited)
+
         self.supervisor.stop(job_id)
-        self._waiters.add(
-            answer, job_id, lambda waited: self.supervisor.is_stopped(job_id, waited), 1.0
-        )
+        self._waiters.add(answer, job_id, is_over, 1.0)
 
     def detach(self, job_id: str) -> dict[str, Any]:
         self.supervisor.detach(job_id)

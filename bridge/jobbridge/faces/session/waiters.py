@@ -62,7 +62,9 @@ class Waiters:
             waiter = _Waiter(is_over, every, self._supervisor.now())
             self._by_job.setdefault(job_id, {})[answer] = waiter
             answer.add_done_callback(partial(self._remove, job_id))
-            self._check_regularly(answer, job_id, waiter)
+            if not self._supervisor.has_news_coming(job_id):
+                self._check(answer, job_id, waiter)
+            self._check_later(answer, job_id, waiter)
 
     def hear(self, news: News, record: Record) -> None:
         self._check_all(record.id)
@@ -79,6 +81,9 @@ class Waiters:
 
     def _check_regularly(self, answer: Answer, job_id: str, waiter: _Waiter) -> None:
         self._check(answer, job_id, waiter)
+        self._check_later(answer, job_id, waiter)
+
+    def _check_later(self, answer: Answer, job_id: str, waiter: _Waiter) -> None:
         if not answer.done():
             again = partial(self._check_regularly, answer, job_id, waiter)
             self._supervisor.set_alarm(answer, self._supervisor.now() + waiter.every, again)
