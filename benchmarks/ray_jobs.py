@@ -4,8 +4,8 @@ Each tool, in a new process, submits 50 jobs that reserve one of the cluster's f
 a file of a small workdir. It waits until it knows that all have succeeded, and has each one's log.
 Ray's client asks about the oldest unfinished job once a second, as in Ray's quickstart. Both go
 through a proxy that counts requests, after a few jobs that warm the cluster. To cancel out any
-drift they go in the order ours, theirs, theirs, ours, and a figure is a mean.
-Most of the time is Ray's, which starts a Python worker for every job.
+drift they go twice in the order ours, theirs, theirs, ours, and a figure is a mean. Most of the
+time is Ray's, which starts a Python worker for every job; the CPU time is the whole machine's.
 """
 
 import os
@@ -17,6 +17,8 @@ from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
+
+import psutil
 
 from benchmarks.table import Row
 from tests.engines.ray import ENVIRONMENT, RayCluster
@@ -30,6 +32,12 @@ class Figures(NamedTuple):
     from_submit: float
     whole_process: float
     calls: float
+    cpu_for_each: float
+
+
+def busy_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system
 
 
 def measure(cluster: RayCluster, python: str | Path, script: str, jobs: int) -> Figures:
@@ -43,12 +51,12 @@ def measure(cluster: RayCluster, python: str | Path, script: str, jobs: int) -> 
         env.pop("RAY_ADDRESS", None)  # Ray's client prefers these to its argument.
         env.pop("RAY_API_SERVER_ADDRESS", None)
         command = [python, Path(__file__).parent / "peers" / script, front.url, workdir, str(jobs)]
-        began = time.perf_counter()
+        began, busy = time.perf_counter(), busy_seconds()
         done = subprocess.run(command, env=env, capture_output=True, text=True)
-        seconds = time.perf_counter() - began
+        seconds, busy = time.perf_counter() - began, busy_seconds() - busy
         assert done.returncode == 0, done.stderr
         cluster.clear()
-        return Figures(float(done.stdout), seconds, len(front.calls))
+        return Figures(float(done.stdout), seconds, len(front.calls), busy / jobs)
 
 
 def means(rounds: list[Figures]) -> Figures:
@@ -60,14 +68,15 @@ def run() -> list[Row]:
         with_ours = partial(measure, cluster, sys.executable, "ray_ours.py")
         with_theirs = partial(measure, cluster, ENVIRONMENT / "bin/python", "ray_client.py")
         with_ours(4)
-        first, *between, last = [
-            tool(JOBS) for tool in (with_ours, with_theirs, with_theirs, with_ours)
-        ]
-    ours, theirs = means([first, last]), means(between)
+        rounds = {with_ours: [], with_theirs: []}
+        for tool in (with_ours, with_theirs, with_theirs, with_ours) * 2:
+            rounds[tool].append(tool(JOBS))
+    ours, theirs = map(means, rounds.values())
     what = f"{JOBS} jobs on Ray, submit to known result"
     ahead = ours.from_submit < theirs.from_submit
     return [
         Row(what, "s", ours.from_submit, {PEER: theirs.from_submit}, "ahead", ahead),
         Row("with start-up", "s", ours.whole_process, {PEER: theirs.whole_process}),
+        Row("CPU time for each job", "s", ours.cpu_for_each, {PEER: theirs.cpu_for_each}),
         Row("calls to Ray", "", ours.calls, {PEER: theirs.calls}),
     ]

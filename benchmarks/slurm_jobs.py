@@ -1,11 +1,12 @@
 """Fifty short jobs on a real two-node Slurm, beside submitit and PSI/J.
 
-Each tool submits 50 jobs that run `true` to an idle cluster of eight CPUs, and waits until it knows
-that all have succeeded. The time runs from the first submit to the last known result; for
-jobbridge that includes collecting each log and removing each job's folder. Every run of one of
-Slurm's commands is counted, also from inside a job. Slurm starts jobs in passes a second apart,
-which moves a run by seconds. So the tools take turns, each after a random part of a second, and a
-figure is a mean: of 15 rounds for the two that are close, and of 2 for the others.
+Each tool submits 50 jobs that touch one file to an idle cluster of eight CPUs, and waits until it
+knows that all have succeeded. The time runs from the first submit to the last known result; for
+jobbridge that includes collecting each log and removing each job's folder. The file's time tells
+how much of that came after the last job. Every run of one of Slurm's commands is counted, also
+from inside a job. Slurm starts jobs in passes a second apart, which moves a run by seconds. So the
+tools take turns, each after a random part of a second, and a figure is a mean: of 40 rounds for
+the two that are close, and of 2 for the others.
 
 submitit runs with a job for each call and as one job array, and starts Python in each job, as it
 always does. The cluster has no accounting database, so its `sacct` calls fail and it learns of
@@ -28,66 +29,74 @@ from unittest.mock import patch
 from benchmarks.table import Row
 from tests.engines.slurm import SlurmCluster, Spy
 
-JOBS, ROUNDS, SLOW_ROUNDS = 50, 15, 2
+JOBS, ROUNDS, SLOW_ROUNDS = 50, 40, 2
 CLOSE = ("jobbridge", "PSI/J, 1 s poll")
+
+
+class Span(NamedTuple):
+    began: float
+    ended: float
 
 
 class Run(NamedTuple):
     seconds: float
+    after_last_job: float
     calls: Counter[str]
 
 
-def with_jobbridge(folder: Path) -> float:
+def with_jobbridge(folder: Path, command: list[str]) -> Span:
     import jobbridge
 
-    job = {"command": ["true"], "targets": [{"backend": "slurm", "remote_dir": str(folder)}]}
+    job = {"command": command, "targets": [{"backend": "slurm", "remote_dir": str(folder)}]}
     with jobbridge.Client() as client:
-        began = time.perf_counter()
+        began = time.time()
         jobs = [client.submit(job) for _ in range(JOBS)]
         assert {each.wait().state for each in jobs} == {"Succeeded"}
-        return time.perf_counter() - began
+        return Span(began, time.time())
 
 
-def with_submitit(folder: Path, array: bool) -> float:
+def with_submitit(folder: Path, command: list[str], array: bool) -> Span:
     import submitit
 
     logging.getLogger("submitit").setLevel(logging.ERROR)
     executor = submitit.SlurmExecutor(folder)
-    command = submitit.helpers.CommandFunction(["true"], verbose=False)
-    began = time.perf_counter()
+    function = submitit.helpers.CommandFunction(command, verbose=False)
+    began = time.time()
     if array:
-        jobs = executor.submit_array([command] * JOBS)
+        jobs = executor.submit_array([function] * JOBS)
     else:
-        jobs = [executor.submit(command) for _ in range(JOBS)]
+        jobs = [executor.submit(function) for _ in range(JOBS)]
     assert [job.result() for job in jobs] == [""] * JOBS
-    return time.perf_counter() - began
+    return Span(began, time.time())
 
 
-def with_psij(folder: Path, **polling: int) -> float:
+def with_psij(folder: Path, command: list[str], **polling: int) -> Span:
     import psij
     from psij.executors.batch.slurm import SlurmExecutorConfig
 
     config = SlurmExecutorConfig(work_directory=folder, **polling)
     executor = psij.JobExecutor.get_instance("slurm", config=config)
-    jobs = [psij.Job(psij.JobSpec(executable="/bin/true")) for _ in range(JOBS)]
-    began = time.perf_counter()
+    jobs = [
+        psij.Job(psij.JobSpec(executable=command[0], arguments=command[1:])) for _ in range(JOBS)
+    ]
+    began = time.time()
     for job in jobs:
         executor.submit(job)
     assert {job.wait().state for job in jobs} == {psij.JobState.COMPLETED}
-    return time.perf_counter() - began
+    return Span(began, time.time())
 
 
-def measure(cluster: SlurmCluster, tool: Callable[[Path], float]) -> Run:
+def measure(cluster: SlurmCluster, tool: Callable[[Path, list[str]], Span]) -> Run:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         spy = Spy(folder / "spy")
         spy.fault("sacct", "exec 2>/dev/null")
         own = {"JOBBRIDGE_HOME": f"{folder}/home", "JOBBRIDGE_CONFIG": f"{folder}/config.yaml"}
         with patch.dict(os.environ, cluster.env | spy.env | own):
-            seconds = tool(folder / "jobs")
+            began, ended = tool(folder / "jobs", ["/bin/touch", f"{folder}/mark"])
         calls = Counter(spy.calls)
         cluster.clear()
-        return Run(seconds, calls)
+        return Run(ended - began, ended - (folder / "mark").stat().st_mtime, calls)
 
 
 def run() -> list[Row]:
@@ -116,6 +125,7 @@ def run() -> list[Row]:
     return [
         Row(f"{JOBS} jobs on Slurm, submit to known result", "s", seconds, times, "ahead", ahead),
         Row("its standard deviation", "s", spread.pop("jobbridge"), spread),
+        Row("of it, after the last job", "s", *means(lambda run: run.after_last_job)),
         Row("calls to Slurm", "", *means(lambda run: run.calls.total())),
         Row(
             "of them, for status", "", *means(lambda run: run.calls["squeue"] + run.calls["sacct"])

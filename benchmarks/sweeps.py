@@ -7,10 +7,10 @@ submission is answered, then for the next 20 s. A search for a job whose reply w
 ListJobs too, but belongs to its submission, so the first figure is given with and without those.
 Memory is the server's peak. It is then killed, and its guardian is timed until the fake has no job
 left. The cost of a job is the server's CPU time from its first job, which loads the SDK, to its
-last reply.
+last reply; the median of 7 further runs of each size, taken in turns.
 
 Local jobs: 200 times `true`, 8 at a time, from the first submission to the last result, with
-imports done; the best of three rounds, taken in turns. jobbridge queues them itself. The peers
+imports done; the median of 21 rounds, taken in turns. jobbridge queues them itself. The peers
 have no queue, so each gets a job whenever one of its 8 has ended: PSI/J tells that by a callback,
 and TorchX's local scheduler is asked every millisecond. Neither keeps a journal.
 
@@ -38,7 +38,7 @@ from tests.dlc.fake import LOST_REPLY, FakeDlc
 from tests.sweeps.rpc import Serve
 
 WATCHED_SECONDS = 20
-SHORT_JOBS, AT_A_TIME = 200, 8
+SHORT_JOBS, AT_A_TIME, ROUNDS = 200, 8, 21
 TRUE = "/usr/bin/true" if Path("/usr/bin/true").exists() else "/bin/true"
 FLAT = 1.25
 """The most that a figure may grow and still count as the same."""
@@ -74,7 +74,9 @@ class CloudRun(NamedTuple):
 
 
 def cloud_rows() -> list[Row]:
-    few, many = on_dlc(100, watched_seconds=0), on_dlc(1000, WATCHED_SECONDS)
+    many = on_dlc(1000, WATCHED_SECONDS)
+    costs = [(on_dlc(1000).cpu_ms_each, on_dlc(100).cpu_ms_each) for _ in range(7)]
+    cost_of_many, cost_of_few = map(statistics.median, zip(*costs, strict=True))
     what, calls = "1,000 jobs on DLC", "calls a job-hour"
     return [
         at_most(f"{what}: made twice, or not at all", "jobs", many.doubled, 0),
@@ -82,13 +84,13 @@ def cloud_rows() -> list[Row]:
         Row(f"{what}: the same, with the searches for lost replies", calls, many.with_searches),
         at_most(f"{what}: status, just after it", calls, many.calls_afterwards, 72),
         at_most(f"{what}: peak resident memory", "MB", many.peak_megabytes, 120),
-        flat(f"{what}: CPU for each", "ms", many.cpu_ms_each, "of 100", few.cpu_ms_each),
+        flat(f"{what}: CPU for each", "ms", cost_of_many, "of 100", cost_of_few),
         at_most(f"{what}: left after `kill -9`", "jobs", many.left, 0),
         Row(f"{what}: from `kill -9` until all are stopped", "s", many.seconds_to_stop),
     ]
 
 
-def on_dlc(count: int, watched_seconds: float) -> CloudRun:
+def on_dlc(count: int, watched_seconds: float = 0) -> CloudRun:
     target = {"backend": "dlc", "region": "cn-hangzhou", "ecs_spec": "ecs.c6.large"}
     job = {"command": "train", "image": "python:3.12", "targets": [{**target, "rate_limit": 1000}]}
     with FakeDlc(run_commands=False) as dlc, scratch() as sandbox:
@@ -139,18 +141,18 @@ def peak_memory(process: psutil.Process) -> int:
 
 
 def local_rows() -> list[Row]:
-    rounds = [(through_serve(SHORT_JOBS), through_psij(), through_torchx()) for _ in range(3)]
-    ours, psij, torchx = map(min, zip(*rounds, strict=True))
-    few = min(through_serve(100) for _ in range(3))
+    rounds = [(through_serve(SHORT_JOBS), through_psij(), through_torchx()) for _ in range(ROUNDS)]
+    ours, psij, torchx = map(statistics.median, zip(*rounds, strict=True))
+    sizes = [(through_serve(1000), through_serve(100)) for _ in range(3)]
+    many, few = map(statistics.median, zip(*sizes, strict=True))
     return [
         Row(
             f"{SHORT_JOBS} short local jobs, {AT_A_TIME} at a time",
             *("s", ours, {"PSI/J": psij, "TorchX": torchx}),
             *("faster than both", ours < min(psij, torchx)),
         ),
-        flat(
-            "1,000 short local jobs: time for each", "ms", through_serve(1000), "of 100", few * 10
-        ),
+        Row(f"rounds of {ROUNDS} ahead of both", "", sum(each[0] == min(each) for each in rounds)),
+        flat("1,000 short local jobs: time for each", "ms", many, "of 100", few * 10),
     ]
 
 
